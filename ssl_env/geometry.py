@@ -73,10 +73,12 @@ GOAL = Vec(HALF_LENGTH, 0.0)  # the middle of the goal under attack
 
 
 def direction(angle: Scalar) -> Vec:
-    return Vec(jnp.cos(angle), jnp.sin(angle))
+    """(cos, sin), by the half-angle tangent: XLA would recompute a cos or sin in each of its consumers."""
+    t = jnp.tan(angle / 2)
+    return Vec((1 - t * t) / (1 + t * t), 2 * t / (1 + t * t))
 
 
-def where(condition: jax.Array, a: Vec, b: Vec) -> Vec:
+def where(condition: jax.Array | bool, a: Vec, b: Vec) -> Vec:
     return Vec(jnp.where(condition, a.x, b.x), jnp.where(condition, a.y, b.y))
 
 

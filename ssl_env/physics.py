@@ -1,8 +1,8 @@
 """Planar robots, ball, walls and goals in SI units. `step` advances one world by one control period."""
 
 from collections.abc import Callable
-from functools import partial
-from typing import TypeVar
+from functools import partial, wraps
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -59,8 +59,7 @@ class Physics:
     goal_restitution: Scalar = 0.1
 
 
-@struct.dataclass
-class Command:
+class Command(struct.PyTreeNode):
     """The league's command: m/s in the robot's frame, rad/s, m/s, and the dribbler's power in [0, 1]."""
 
     forward: Scalar = 0.0
@@ -70,8 +69,7 @@ class Command:
     dribbler: Scalar = 0.0
 
 
-@struct.dataclass
-class Robot:
+class Robot(struct.PyTreeNode):
     pos: Vec
     facing: Vec = Vec(1.0, 0.0)  # the heading as a unit vector
     vel: Vec = ZERO
@@ -87,15 +85,13 @@ class Robot:
         return self.vel + (point - self.pos).left() * self.turn_rate
 
 
-@struct.dataclass
-class Ball:
+class Ball(struct.PyTreeNode):
     pos: Vec
     vel: Vec = ZERO
     spin: Vec = ZERO  # as the velocity at which this spin would roll: equal to `vel` when rolling
 
 
-@struct.dataclass
-class World:
+class World(struct.PyTreeNode):
     robots: tuple[Robot, ...]
     ball: Ball
 
@@ -103,6 +99,16 @@ class World:
 def strongly_typed(tree: T) -> T:
     """Turn Python numbers and weakly typed leaves into arrays, so that jit and scan see one signature."""
     return jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), tree)
+
+
+def _stage(function: Callable[..., T]) -> Callable[..., T]:
+    """Compute a result once. Left alone, XLA repeats it in every consumer, at half the speed on a CPU."""
+
+    @wraps(function)
+    def staged(*args: Any) -> T:
+        return jax.lax.optimization_barrier(function(*args))
+
+    return staged
 
 
 def robot_shape(facing: Vec, offset: Vec) -> tuple[jax.Array, Vec]:
@@ -140,6 +146,7 @@ def _inside_walls(point: Vec, radius: float) -> Vec:
     return Vec(jnp.clip(point.x, -x, x), jnp.clip(point.y, -y, y))
 
 
+@_stage
 def _drive(robot: Robot, velocity: Vec, turn_rate: Scalar, physics: Physics) -> Robot:
     vel = robot.vel + (velocity - robot.vel).capped(physics.max_acceleration * DT)
     limit = physics.max_turn_acceleration * DT
@@ -156,12 +163,14 @@ def _drive(robot: Robot, velocity: Vec, turn_rate: Scalar, physics: Physics) -> 
     )
 
 
+@_stage
 def _block(robot: Robot, gap: jax.Array, normal: Vec) -> Robot:
     """Move a robot out of an obstacle and stop its motion into it."""
     inward = jnp.where(gap < 0, jnp.minimum(robot.vel.dot(normal), 0.0), 0.0)
     return robot.replace(pos=robot.pos - normal * jnp.minimum(gap, 0.0), vel=robot.vel - normal * inward)
 
 
+@_stage
 def _confine(robot: Robot) -> Robot:
     for back in (False, True):
         robot = _block(robot, *_goal_wall(back, ROBOT_RADIUS, robot.pos))
@@ -173,6 +182,7 @@ def _confine(robot: Robot) -> Robot:
     return robot.replace(pos=pos, vel=vel)
 
 
+@_stage
 def _separate(a: Robot, b: Robot) -> tuple[Robot, Robot]:
     """An inelastic collision of equal discs."""
     offset = a.pos - b.pos
@@ -184,6 +194,7 @@ def _separate(a: Robot, b: Robot) -> tuple[Robot, Robot]:
     )
 
 
+@_stage
 def _roll(ball: Ball, physics: Physics) -> Ball:
     """Slide until the contact point is at rest, then roll. Both phases are integrated exactly."""
     slip = ball.vel - ball.spin
@@ -201,6 +212,7 @@ def _roll(ball: Ball, physics: Physics) -> Ball:
     return Ball(pos + (vel + final) * (rolling / 2), final, where(sliding < DT, final, spin))
 
 
+@_stage
 def _handle(robot: Robot, ball: Ball, command: Command, physics: Physics) -> tuple[Robot, Ball]:
     """Apply the dribbler and the kicker."""
     reachable = in_mouth(robot, ball)
@@ -218,21 +230,22 @@ def _handle(robot: Robot, ball: Ball, command: Command, physics: Physics) -> tup
     return robot.replace(recharge=recharge, touched=robot.touched | grips | kicks), ball
 
 
-def _sweep(shape: Shape, start: Vec, end: Vec) -> tuple[jax.Array, Vec]:
+def _sweep(shape: Shape, start: Vec, end: Vec, advances: int) -> tuple[jax.Array, Vec]:
     """How far `end` lies behind the surface where the path first meets it, and the normal there.
 
     A convex shape lies wholly behind each of its tangent planes. Advancing to the plane therefore never
-    skips a contact, however fast the ball, and doing it twice tells a graze from a near miss.
+    skips a contact, however fast the ball, and each advance better tells a graze from a near miss.
     """
     move = end - start
     share: Scalar = 0.0
     gap, normal = shape(start)
-    for _ in range(2):
+    for _ in range(advances):
         share = jnp.clip(share + jnp.maximum(gap, 0.0) / jnp.maximum(-move.dot(normal), 1e-9), 0.0, 1.0)
         gap, normal = shape(start + move * share)
     return -gap - (1 - share) * move.dot(normal), normal
 
 
+@_stage
 def _bounce(ball: Ball, depth: jax.Array, normal: Vec, restitution: Scalar, surface: Vec = ZERO) -> Ball:
     """Rebound from a surface moving at `surface`. The impact stops the spin towards it."""
     closing = jnp.where(depth > 0, jnp.maximum((surface - ball.vel).dot(normal), 0.0), 0.0)
@@ -244,8 +257,9 @@ def _bounce(ball: Ball, depth: jax.Array, normal: Vec, restitution: Scalar, surf
 
 
 def _bounce_off_walls(start: Vec, ball: Ball, physics: Physics) -> Ball:
-    for back, restitution in ((False, physics.wall_restitution), (True, physics.goal_restitution)):
-        ball = _bounce(ball, *_sweep(partial(_goal_wall, back, BALL_RADIUS), start, ball.pos), restitution)
+    side, back = partial(_goal_wall, False, BALL_RADIUS), partial(_goal_wall, True, BALL_RADIUS)
+    ball = _bounce(ball, *_sweep(side, start, ball.pos, 2), physics.wall_restitution)  # ends in the post
+    ball = _bounce(ball, *_sweep(back, start, ball.pos, 0), physics.goal_restitution)
     inward = _inside_walls(ball.pos, BALL_RADIUS) - ball.pos
     ball = _bounce(ball, jnp.abs(inward.x), Vec(jnp.sign(inward.x), 0.0), physics.wall_restitution)
     return _bounce(ball, jnp.abs(inward.y), Vec(0.0, jnp.sign(inward.y)), physics.wall_restitution)
@@ -257,7 +271,7 @@ def _move_ball(
     """One substep of the ball, while the robots go from where they were `before` to `robots`."""
     start, ball = before.ball.pos, _roll(before.ball, physics)
     for i, (old, robot) in enumerate(zip(before.robots, robots, strict=True)):
-        depth, normal = _sweep(partial(robot_shape, robot.facing), start - old.pos, ball.pos - robot.pos)
+        depth, normal = _sweep(partial(robot_shape, robot.facing), start - old.pos, ball.pos - robot.pos, 1)
         on_face = normal.dot(robot.facing) > 0.99  # the hull's normals start 0.56 rad to the side
         restitution = jnp.where(on_face, physics.dribbler_restitution, physics.hull_restitution)
         ball = _bounce(ball, depth, normal, restitution, robot.velocity_at(ball.pos))

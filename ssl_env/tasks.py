@@ -13,6 +13,7 @@ from ssl_env.geometry import (
     GOAL,
     GOAL_HALF_WIDTH,
     HALF_LENGTH,
+    ROBOT_RADIUS,
     ZERO,
     Scalar,
     Vec,
@@ -33,7 +34,7 @@ KEEPER_X = HALF_LENGTH - 0.15
 
 def _near(error: Scalar, scale: float) -> Scalar:
     """1 at no error and 1/2 at `scale`: steepest where precision matters."""
-    return scale / (scale + abs(error))
+    return scale / (scale + error)
 
 
 def _zoom(vector: Vec, scale: float) -> Vec:
@@ -213,7 +214,7 @@ class Shoot(Task):
         return state.replace(
             world=world,
             dribbling=(state.dribbling | robot.touched) & (ball_gap(robot, world.ball) < SEPARATION),
-            dribble_start=where(jnp.asarray(state.dribbling), state.dribble_start, state.ball.pos),
+            dribble_start=where(state.dribbling, state.dribble_start, state.ball.pos),
         )
 
     def _dribbled(self, state: State) -> jax.Array:
@@ -244,7 +245,7 @@ class Shoot(Task):
         return _fetch_potential(robot, ball) - 0.5 * off_line - (GOAL - ball.pos).norm() + 2 * shot
 
     def _fouled(self, state: State) -> jax.Array:
-        area_touch = in_defence_area(state.robot.pos, physics.ROBOT_RADIUS) & state.robot.touched
+        area_touch = in_defence_area(state.robot.pos, ROBOT_RADIUS) & state.robot.touched
         return area_touch | (self._dribbled(state) > MAX_DRIBBLE)
 
     def succeeded(self, state: State) -> jax.Array:
