@@ -505,10 +505,9 @@ def init(args: Args, env: Env, key: Array) -> TrainState:
     return TrainState(policy, optimizer(args, 0.0).init(agent), Stats.initial(), actors, key, jnp.int32(0))
 
 
-def rollout(
-    args: Args, env: Env, policy: Policy, actors: Actors, key: Array
-) -> tuple[Envs, Transition, Array, Array, Metrics]:
+def rollout(args: Args, env: Env, state: TrainState, key: Array) -> tuple[Envs, Transition, Array, Array, Metrics]:
     """Act for T steps -> the environments, steps and next values [T, B], records [B, M + T], metrics."""
+    policy, actors = state.policy, state.actors
 
     def value_of(cache: Any, obs: Array, age: Array) -> Array:
         return policy.step(cache, obs, age)[-1]  # the new cache is dropped, so the memory does not advance
@@ -581,7 +580,7 @@ def update(args: Args, env: Env, state: TrainState) -> tuple[TrainState, Metrics
     """Act, then learn. Every entry of the metrics is logged."""
     key, device_key = jax.random.split(state.key)
     act_key, learn_key = jax.random.split(jax.random.fold_in(device_key, device_index()))
-    envs, steps, next_value, records, episodes = rollout(args, env, state.policy, state.actors, act_key)
+    envs, steps, next_value, records, episodes = rollout(args, env, state, act_key)
 
     return_stats, discounted_return = state.return_stats, state.actors.discounted_return
     if args.norm_reward:
@@ -1270,7 +1269,7 @@ def open_run(run_dir: str | Path, name: str = "latest") -> tuple[Args, Env, Poli
     saved = read_config(run_dir)["args"]
     if unknown := saved.keys() - asdict(Args()).keys():
         raise UsageError(f"{run_dir} has {flag(min(unknown))}: it is another script's. Import its script.py")
-    args = replace(Args(**saved), compute_dtype="float32" if jax.default_backend() == "cpu" else saved["compute_dtype"])
+    args = Args(**saved)
     env = make_env(args.env_id, args.env_kwargs)
     return args, env, read_policy(run_dir, jax.eval_shape(partial(init, args, env), jax.random.key(0)).policy, name)
 
@@ -1414,10 +1413,12 @@ def train(args: Args) -> dict[str, Any]:
 
 
 def parse_args(argv: list[str] | None = None) -> Args:
-    """The command line, on top of the preset of its --env-id."""
-    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    parser.add_argument("--env-id", "--env_id", default=Args.env_id)
-    return tyro.cli(Args, args=argv, default=preset(parser.parse_known_args(argv)[0].env_id))
+    """The command line, on top of the preset that it selects."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, argument_default=argparse.SUPPRESS)
+    for name in inspect.signature(preset).parameters:
+        parser.add_argument(*{flag(name), f"--{name}"}, dest=name)
+    selected = {"env_id": Args.env_id} | vars(parser.parse_known_args(argv)[0])
+    return tyro.cli(Args, args=argv, default=preset(**selected))
 
 
 def main(argv: list[str] | None = None) -> None:

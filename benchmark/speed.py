@@ -1,0 +1,148 @@
+"""Time a script: its environment alone (the limit), acting, whole updates, compilation and memory.
+
+    python benchmark/speed.py ppo_trxl_nnx --env-id craftax
+    python benchmark/speed.py ppo_nnx --env-id Breakout-MinAtar --peer rejax --peer-python rejax-env/bin/python
+
+Flags that this tool does not know go to the script. Rates leave compilation out.
+"""
+
+import argparse
+import json
+import resource
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from common import git_commit, hardware, load_script, run_tool
+
+PEERS = ("rejax", "brax-ppo", "evorl-impala", "evosax", "brax-es")
+
+
+def peak_memory_gib() -> float:
+    """Of the accelerator, or on a CPU of this whole process."""
+    if stats := jax.local_devices()[0].memory_stats():
+        return stats["peak_bytes_in_use"] / 2**30
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
+
+
+def median_seconds(call: Callable[[], Any], repeats: int) -> float:
+    jax.block_until_ready(call())
+    times = []
+    for _ in range(repeats):
+        started = time.perf_counter()
+        jax.block_until_ready(call())
+        times.append(time.perf_counter() - started)
+    return statistics.median(times)
+
+
+def time_training(script: Any, args: Any, env: Any, repeats: int) -> tuple[Any, dict[str, float]]:
+    started = time.perf_counter()
+    init, update = script.build(args, env)
+    state = init(jax.random.key(args.seed))
+    compiled = update.lower(state).compile()
+    compile_seconds = time.perf_counter() - started
+    state, metrics = jax.block_until_ready(compiled(state))
+    steps, started = [], time.perf_counter()
+    for _ in range(repeats):  # back to back, as in training
+        state, metrics = compiled(state)
+        steps.append(metrics["steps"])
+    jax.block_until_ready(state)
+    seconds, memory = time.perf_counter() - started, compiled.memory_analysis()
+    return state, {
+        "training_steps_per_second": sum(map(int, steps)) / seconds,
+        "update_seconds": seconds / repeats,
+        "compile_seconds": compile_seconds,
+        "compiled_memory_gib": (memory.argument_size_in_bytes + memory.temp_size_in_bytes) / 2**30,
+        "peak_memory_gib": peak_memory_gib(),
+    }
+
+
+def time_environment(env: Any, state: Any, count: int, steps: int, repeats: int, jit: Callable) -> float:
+    """Seconds for `steps` steps of `count` environments with random actions and no resets."""
+
+    def step(carry: tuple, key: jax.Array) -> tuple[tuple, jax.Array]:
+        keys = jax.random.split(key, count + 1)
+        if env.choices:
+            action = jax.random.randint(keys[0], (count, len(env.choices)), 0, jnp.array(env.choices))
+        else:
+            action = jax.random.uniform(keys[0], (count, env.num_outputs), minval=-1)
+        obs, state, reward, *_ = jax.vmap(env.step)(keys[1:], carry[1], action)
+        return (obs, state), reward + carry[0].sum(-1)  # every output is used, so none is optimised away
+
+    run = jit(lambda start: jax.lax.scan(step, start, jax.random.split(jax.random.key(0), steps)))
+    return median_seconds(lambda: run(state), repeats)
+
+
+def time_parts(script: Any, args: Any, env: Any, state: Any, update_seconds: float, repeats: int) -> dict[str, float]:
+    """The environment alone and, for the gradient scripts, how an update's time is split. On one device."""
+    key, options = jax.random.key(0), script.GPU_OPTIONS if jax.default_backend() == "gpu" else None
+    jit = lambda function: jax.jit(function, compiler_options=options)
+    if not hasattr(script, "rollout"):
+        start = jax.jit(jax.vmap(env.reset))(jax.random.split(key, args.pop_size))
+        seconds = time_environment(env, start, args.pop_size, 50, repeats, jit)
+        return {"environment_steps_per_second": args.pop_size * 50 / seconds}
+    envs = state.actors.envs
+    environment = time_environment(env, (envs.obs, envs.state), args.num_envs, args.num_steps, repeats, jit)
+    rollout = jit(lambda state: script.rollout(args, env, state, key))
+    rollout_seconds = median_seconds(lambda: rollout(state), repeats)
+    return {
+        "environment_steps_per_second": args.num_envs * args.num_steps / environment,
+        "environment_seconds": environment,
+        "acting_seconds": rollout_seconds - environment,  # the network, resets and storage
+        "learning_seconds": update_seconds - rollout_seconds,
+    }
+
+
+def time_peer(peer: str, python: str, args: Any, repeats: int) -> dict[str, float]:
+    """Run a peer on the same work, in a process of its own."""
+    work = json.dumps(asdict(args) | {"repeats": repeats})
+    done = subprocess.run([python, str(Path(__file__).with_name("peers.py")), peer, work], stdout=subprocess.PIPE)
+    if done.returncode:
+        raise ValueError(f"--peer {peer} failed under {python}; docs/benchmarks.md says how to install it")
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False
+    )
+    parser.add_argument("script", help="one of the scripts by name, or the path of a fork")
+    parser.add_argument("--repeats", type=int, default=5, help="updates to time")
+    parser.add_argument("--training-only", action="store_true", help="skip the parts, which compile separately")
+    parser.add_argument("--peer", choices=PEERS, action="append", default=[], help="also time this library")
+    parser.add_argument("--peer-python", default=sys.executable, help="the Python that has the peer")
+    parser.add_argument("--json", type=Path, help="also write the figures to this file")
+    options, flags = parser.parse_known_args()
+    if options.repeats < 1:
+        raise ValueError("--repeats must be at least 1")
+    script = load_script(options.script)
+    args = script.parse_args(flags)
+    # The peers go first, before this process takes the accelerator's memory.
+    peers = {peer: time_peer(peer, options.peer_python, args, options.repeats) for peer in options.peer}
+    args, env = script.set_up(args)
+    state, figures = time_training(script, args, env, options.repeats)
+    rate = figures["training_steps_per_second"]
+    if not options.training_only:
+        figures |= time_parts(script, args, env, state, figures["update_seconds"], options.repeats)
+        figures["training_over_environment"] = rate / figures["environment_steps_per_second"]
+    for peer, theirs in peers.items():
+        figures |= {f"{peer}_{name}": value for name, value in theirs.items()}
+        figures[f"training_over_{peer}"] = rate / theirs["steps_per_second"]
+    machine = hardware([device.device_kind for device in jax.devices()])
+    print(f"{options.script} on {args.env_id}, {machine}, jax {jax.__version__}")
+    for name, value in figures.items():
+        print(f"  {name.replace('_', ' '):42}{value:>14,.{0 if value >= 1000 else 3}f}")
+    if options.json:
+        record = {"command": sys.argv, "commit": git_commit(), "hardware": machine, "jax": jax.__version__}
+        options.json.write_text(json.dumps(record | figures, indent=2) + "\n")
+
+
+if __name__ == "__main__":
+    run_tool(main)
