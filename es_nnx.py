@@ -50,7 +50,7 @@ import tyro
 from flax import nnx
 from jax import Array
 from jax.experimental import multihost_utils
-from tensorboardX import SummaryWriter
+from tensorboardX import SummaryWriter, summary
 from tqdm import tqdm
 
 __all__ = ["Args", "init", "load_policy", "make_env", "preset", "train", "update"]
@@ -894,6 +894,12 @@ def storable(state: TrainState) -> dict[str, Array]:
     return {name: x for name, x in leaves_by_name(state).items() if x.size}  # orbax refuses empty arrays
 
 
+def save(checkpoints: ocp.CheckpointManager, state: TrainState, progress: Progress) -> None:
+    """Copy the state to the host; orbax writes it in the background and renames it into place when it is whole."""
+    items = {"state": ocp.args.StandardSave(storable(state)), "progress": ocp.args.JsonSave(asdict(progress))}
+    checkpoints.save(progress.updates, args=ocp.args.Composite(**items))
+
+
 def restore(checkpoints: ocp.CheckpointManager, state: TrainState) -> tuple[TrainState, Progress]:
     """The newest checkpoint that can be read, laid out on today's devices."""
     damaged: list[Path] = []
@@ -938,8 +944,8 @@ class Log:
 
     def write(self, row: dict[str, float], progress: Progress, last: bool) -> None:
         self.file.write(json.dumps(row).encode() + b"\n")
-        for name, value in row.items():
-            self.board.add_scalar(name, value, progress.global_step)
+        scalars = [summary.Summary.Value(tag=name, simple_value=value) for name, value in row.items()]
+        self.board.file_writer.add_summary(summary.Summary(value=scalars), progress.global_step)
         if self.wandb:
             self.wandb.log(row, step=progress.global_step)
         if "charts/episodic_return" in row:
@@ -1126,10 +1132,7 @@ def train(args: Args) -> dict[str, Any]:
                     record(waiting)  # first, so that a state with a NaN is never saved
                     for name in ["latest", str(progress.global_step)] if quarter else ["latest"]:
                         write_policy(run_dir / "policies" / f"{name}.npz", state.policy)
-                    items = {"state": ocp.args.StandardSave(storable(state))}
-                    checkpoints.save(
-                        done, args=ocp.args.Composite(**items, progress=ocp.args.JsonSave(asdict(progress)))
-                    )
+                    save(checkpoints, state, progress)
                     saved_at, waiting = time.monotonic(), None
                 if stop_signal:
                     break

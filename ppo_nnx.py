@@ -51,7 +51,7 @@ import tyro
 from flax import nnx
 from jax import Array
 from jax.experimental import multihost_utils
-from tensorboardX import SummaryWriter
+from tensorboardX import SummaryWriter, summary
 from tqdm import tqdm
 
 __all__ = ["Args", "init", "load_policy", "make_env", "preset", "train", "update"]
@@ -323,7 +323,7 @@ def init(args: Args, env: Env, key: Array) -> TrainState:
     key, agent_key, env_key = jax.random.split(key, 3)
     agent = Agent(args, env, nnx.Rngs(agent_key))
     policy = Policy(agent, Stats.initial(env.obs_size) if args.norm_obs else None)
-    envs = reset_envs(env, env_key, args.num_envs)
+    envs = reset_envs(env, jax.random.split(env_key, args.num_envs))
     actors = Actors(envs, jnp.zeros(args.num_envs))
     return TrainState(policy, optimizer(args, 0.0).init(agent), Stats.initial(), actors, key, jnp.int32(0))
 
@@ -332,9 +332,9 @@ def rollout(args: Args, env: Env, state: TrainState, key: Array) -> tuple[Envs, 
     """Act for T steps -> the environments, the steps [T, B], the values they led to [T, B], metrics."""
     policy, envs = state.policy, state.actors.envs
 
-    def step(carry: tuple[Envs, Pool], key: Array) -> tuple[tuple[Envs, Pool], tuple]:
+    def step(carry: tuple[Envs, Pool], keys: Array) -> tuple[tuple[Envs, Pool], tuple]:
         envs, pool = carry
-        action_key, env_key = jax.random.split(key)
+        action_key, env_key = keys
         x = normalize(policy.obs_stats, envs.obs)
         actions, value = policy.agent.actions(x), policy.agent.value(x)
         action = actions.sample(seed=action_key)
@@ -347,7 +347,7 @@ def rollout(args: Args, env: Env, state: TrainState, key: Array) -> tuple[Envs, 
 
     pool_key, key = jax.random.split(key)
     carry = envs, make_pool(env, pool_key, len(envs.age), args.num_steps)
-    (envs, pool), (steps, next_value, episodes) = jax.lax.scan(step, carry, jax.random.split(key, args.num_steps))
+    (envs, pool), (steps, next_value, episodes) = jax.lax.scan(step, carry, jax.random.split(key, (args.num_steps, 2)))
     return envs, steps, next_value, episode_metrics(env, episodes, pool)
 
 
@@ -429,21 +429,20 @@ class StepResult(NamedTuple):
     episodes: Array  # sums over the episodes that ended: count, return, length, extras
 
 
-def reset_envs(env: Env, key: Array, count: int) -> Envs:
-    obs, state = jax.vmap(env.reset)(jax.random.split(key, count))
-    return Envs(obs, state, jnp.zeros(count, jnp.int32), jnp.zeros(count))
+def reset_envs(env: Env, keys: Array) -> Envs:
+    return Envs(*jax.vmap(env.reset)(keys), age=jnp.zeros(len(keys), jnp.int32), episode_return=jnp.zeros(len(keys)))
 
 
 def make_pool(env: Env, key: Array, num_envs: int, num_steps: int) -> Pool:
     size = num_envs * math.ceil(num_steps / 128)  # about twice as many as Craftax needs
-    return Pool(reset_envs(env, key, size) if env.pooled else None, jnp.int32(0))
+    return Pool(reset_envs(env, jax.random.split(key, size)) if env.pooled else None, jnp.int32(0))
 
 
-def restart(env: Env, envs: Envs, pool: Pool, done: Array, key: Array) -> tuple[Envs, Pool]:
+def restart(env: Env, envs: Envs, pool: Pool, done: Array, keys: Array) -> tuple[Envs, Pool]:
     """Begin a new episode in the environments that are done."""
     count, worlds = len(done), pool.worlds
     if worlds is None:
-        return jax.vmap(optax.tree.where)(done, reset_envs(env, key, count), envs), pool
+        return jax.vmap(optax.tree.where)(done, reset_envs(env, keys), envs), pool
     # A Craftax state is 273 kB and few end at once, so only their rows are rewritten, a chunk at a time.
     chunk = math.ceil(count / 64)
     ended = jnp.nonzero(done, size=count + chunk, fill_value=count)[0]
@@ -458,11 +457,11 @@ def restart(env: Env, envs: Envs, pool: Pool, done: Array, key: Array) -> tuple[
 
 
 def step_envs(env: Env, envs: Envs, pool: Pool, action: Array, key: Array) -> tuple[Envs, Pool, StepResult]:
-    keys = jax.random.split(key, len(action) + 1)
-    obs, state, reward, terminated, done, extras = jax.vmap(env.step)(keys[1:], envs.state, action)
+    step_keys, reset_keys = jax.random.split(key, (2, len(action)))
+    obs, state, reward, terminated, done, extras = jax.vmap(env.step)(step_keys, envs.state, action)
     envs = Envs(obs, state, envs.age + 1, envs.episode_return + reward)
     episodes = jnp.column_stack([done, envs.episode_return, envs.age, extras]).sum(0, where=done[:, None])
-    return *restart(env, envs, pool, done, keys[0]), StepResult(obs, reward, terminated, done, episodes)
+    return *restart(env, envs, pool, done, reset_keys), StepResult(obs, reward, terminated, done, episodes)
 
 
 def episode_metrics(env: Env, episodes: Array, pool: Pool) -> Metrics:
@@ -955,6 +954,12 @@ def storable(state: TrainState) -> dict[str, Array]:
     return {name: x for name, x in leaves_by_name(state).items() if x.size}  # orbax refuses empty arrays
 
 
+def save(checkpoints: ocp.CheckpointManager, state: TrainState, progress: Progress) -> None:
+    """Copy the state to the host; orbax writes it in the background and renames it into place when it is whole."""
+    items = {"state": ocp.args.StandardSave(storable(state)), "progress": ocp.args.JsonSave(asdict(progress))}
+    checkpoints.save(progress.updates, args=ocp.args.Composite(**items))
+
+
 def restore(checkpoints: ocp.CheckpointManager, state: TrainState) -> tuple[TrainState, Progress]:
     """The newest checkpoint that can be read, laid out on today's devices."""
     damaged: list[Path] = []
@@ -999,8 +1004,8 @@ class Log:
 
     def write(self, row: dict[str, float], progress: Progress, last: bool) -> None:
         self.file.write(json.dumps(row).encode() + b"\n")
-        for name, value in row.items():
-            self.board.add_scalar(name, value, progress.global_step)
+        scalars = [summary.Summary.Value(tag=name, simple_value=value) for name, value in row.items()]
+        self.board.file_writer.add_summary(summary.Summary(value=scalars), progress.global_step)
         if self.wandb:
             self.wandb.log(row, step=progress.global_step)
         if "charts/episodic_return" in row:
@@ -1187,10 +1192,7 @@ def train(args: Args) -> dict[str, Any]:
                     record(waiting)  # first, so that a state with a NaN is never saved
                     for name in ["latest", str(progress.global_step)] if quarter else ["latest"]:
                         write_policy(run_dir / "policies" / f"{name}.npz", state.policy)
-                    items = {"state": ocp.args.StandardSave(storable(state))}
-                    checkpoints.save(
-                        done, args=ocp.args.Composite(**items, progress=ocp.args.JsonSave(asdict(progress)))
-                    )
+                    save(checkpoints, state, progress)
                     saved_at, waiting = time.monotonic(), None
                 if stop_signal:
                     break

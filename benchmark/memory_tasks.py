@@ -1,0 +1,105 @@
+"""Three tasks that need memory, and examples of bringing your own environment.
+
+    python ppo_trxl_nnx.py --env-id benchmark.memory_tasks:proof_of_memory
+    python ppo_trxl_nnx.py --env-id benchmark.memory_tasks:masked_cartpole
+    python ppo_trxl_nnx.py --env-id benchmark.memory_tasks:minigrid_memory
+
+A factory returns a gymnax `(env, params)`. These show one written from nothing, one that changes a gymnax
+environment, and one that adapts another library.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from gymnax.environments import environment, spaces
+from gymnax.environments.classic_control import CartPole
+from jax import Array
+
+
+@struct.dataclass
+class Corridor:
+    time: Array
+    cell: Array  # -5 to 5, in steps of 0.2
+    good_end: Array  # -1 or 1
+
+
+class ProofOfMemory(environment.Environment):
+    """Walk to the end of a corridor that was labelled good while the agent could not yet move."""
+
+    def reset_env(self, key: Array, params: Any) -> tuple:
+        cell_key, end_key = jax.random.split(key)
+        state = Corridor(jnp.int32(0), jax.random.randint(cell_key, (), -2, 3), jax.random.rademacher(end_key, ()))
+        return self.get_obs(state), state
+
+    def step_env(self, key: Array, state: Any, action: Any, params: Any) -> tuple:
+        moves = state.time >= 2
+        state = Corridor(state.time + 1, state.cell + moves * (2 * action - 1), state.good_end)
+        terminated, success = jnp.abs(state.cell) == 5, state.cell == 5 * state.good_end
+        reward = jnp.where(terminated, jnp.where(success, 1.6, -1.6), -0.1 * moves)
+        return self.get_obs(state), state, reward, terminated, {"success": success}
+
+    def get_obs(self, state: Any, params: Any = None, key: Any = None) -> Array:
+        label = state.good_end * (state.time <= 2)
+        return jnp.array([-label, 0.2 * state.cell, label])
+
+    def observation_space(self, params: Any) -> spaces.Box:
+        return spaces.Box(-1.0, 1.0, (3,))
+
+    def action_space(self, params: Any) -> spaces.Discrete:
+        return spaces.Discrete(2)
+
+
+def proof_of_memory() -> tuple[Any, Any]:
+    return ProofOfMemory(), environment.EnvParams(max_steps_in_episode=32)
+
+
+class MaskedCartPole(CartPole):
+    """CartPole with both velocities hidden."""
+
+    def get_obs(self, state: Any, params: Any = None, key: Any = None) -> Array:
+        return jnp.array([state.x, 0.0, state.theta, 0.0])
+
+
+def masked_cartpole() -> tuple[Any, Any]:
+    env = MaskedCartPole()
+    return env, env.default_params.replace(max_steps_in_episode=200)
+
+
+class MiniGrid(environment.Environment):
+    """An xminigrid environment, with the tile and the colour of each cell in view one-hot."""
+
+    def __init__(self, name: str):
+        import xminigrid
+        from xminigrid.core.constants import NUM_COLORS, NUM_TILES
+
+        self.inner, self.settings = xminigrid.make(name)
+        self.sizes = NUM_TILES, NUM_COLORS
+
+    def reset_env(self, key: Array, params: Any) -> tuple:
+        state = self.inner.reset(self.settings, key)
+        return self.get_obs(state), state
+
+    def step_env(self, key: Array, state: Any, action: Any, params: Any) -> tuple:
+        state = self.inner.step(self.settings, state, action)
+        return self.get_obs(state), state, state.reward, state.discount == 0, {"success": state.reward > 0}
+
+    def is_truncated(self, state: Any, params: Any) -> Array:
+        return state.state.step_num >= params.max_steps_in_episode
+
+    def get_obs(self, state: Any, params: Any = None, key: Any = None) -> Array:
+        layers = [jax.nn.one_hot(state.observation[..., i], size) for i, size in enumerate(self.sizes)]
+        return jnp.concatenate(layers, axis=-1).ravel()
+
+    def observation_space(self, params: Any) -> spaces.Box:
+        return spaces.Box(0.0, 1.0, (self.settings.view_size**2 * sum(self.sizes),))
+
+    def action_space(self, params: Any) -> spaces.Discrete:
+        return spaces.Discrete(self.inner.num_actions(self.settings))
+
+
+def minigrid_memory(size: int = 8) -> tuple[Any, Any]:
+    """See an object, walk down a corridor, and turn to its twin. Sizes: 8, 16, 32, 64, 128."""
+    env = MiniGrid(f"MiniGrid-MemoryS{size}")
+    return env, environment.EnvParams(max_steps_in_episode=env.settings.max_steps)

@@ -1,0 +1,158 @@
+"""Run a named suite over its seeds and compare the scores with the pass marks.
+
+    python benchmark/reproduce.py quick
+    python benchmark/reproduce.py craftax-1b --commands > jobs.txt
+    python benchmark/reproduce.py classic --sweep --record
+
+Repeating a command resumes what was cut off. The exit status is 1 if a mark is missed or a run is unfinished.
+"""
+
+import argparse
+import json
+import math
+import re
+import shlex
+import statistics
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+from common import ROOT, Run, hardware, markdown_table, read_run, run_tool
+from suites import SUITES, Task
+
+RESULTS = ROOT / "benchmark" / "results"
+PACKAGES = ("jax", "flax", "optax", "gymnax", "brax", "craftax")
+
+
+def task_dir(task: Task, runs: Path) -> Path:
+    return runs / re.sub(r"[^\w.]+", "-", task.name)
+
+
+def commands(task: Task, runs: Path, seeds: int, sweep: bool) -> list[list[str]]:
+    """What trains a task, from the project's root. The score is from training, so nothing is evaluated."""
+    flags = ["--env-id", task.env_id, *task.flags.split(), "--eval-episodes", "0"]
+    if sweep:
+        return [
+            ["benchmark/sweep.py", task.script, "--seeds", str(seeds), *flags, "--run-dir", str(task_dir(task, runs))]
+        ]
+    run_dirs = {seed: task_dir(task, runs) / f"seed-{seed}" for seed in range(1, seeds + 1)}
+    return [
+        [f"{task.script}.py", *flags, "--seed", str(seed), "--run-dir", str(path)] for seed, path in run_dirs.items()
+    ]
+
+
+def finished_runs(task: Task, runs: Path, seeds: int) -> list[Run] | None:
+    """A task's runs, if all of them are done."""
+    paths = [task_dir(task, runs) / f"seed-{seed}" for seed in range(1, seeds + 1)]
+    found = [read_run(path) for path in paths if (path / "config.json").exists()]
+    done = [run for run in found if run.result or len(run.rows) == run.config["args"]["stop_after_updates"]]
+    return done if len(done) == seeds else None
+
+
+def summarise(task: Task, runs: list[Run]) -> dict[str, Any]:
+    config, last = runs[0].config, runs[0].rows[-1]
+    scores = [run.final(task.metric) for run in runs]
+    runner = f"benchmark/sweep.py {task.script} --seeds {len(runs)}" if "sweep" in config else f"{task.script}.py"
+    return {
+        "command": f"python {runner} --env-id {task.env_id} {task.flags}".strip(),
+        "scores": [round(score, 4) if math.isfinite(score) else None for score in scores],
+        "steps": last["global_step"],
+        "seconds": round(last["global_step"] / last["charts/SPS"]),
+        "commit": config["git_commit"],
+        "versions": {name: config["versions"].get(name) for name in PACKAGES},
+        "hardware": hardware(config["devices"]),
+    }
+
+
+def mean_score(result: dict[str, Any]) -> float:
+    return statistics.fmean(math.nan if score is None else score for score in result["scores"])
+
+
+def verdict(task: Task, result: dict[str, Any] | None) -> str:
+    if result is None:
+        return "not yet run"
+    if task.at_least is None and task.at_most is None:
+        return "no mark"
+    low, high = (-math.inf if task.at_least is None else task.at_least), task.at_most
+    return "pass" if low <= mean_score(result) <= (math.inf if high is None else high) else "**miss**"
+
+
+def table(tasks: list[Task], results: dict[str, Any]) -> str:
+    rows = []
+    for task in tasks:
+        mark = f"≥ {task.at_least:g}" if task.at_least is not None else f"≤ {task.at_most:g}" if task.at_most else ""
+        measured = ["", "", ""]
+        if result := results.get(task.name):
+            seeds = ", ".join("none" if score is None else f"{score:.4g}" for score in result["scores"])
+            measured = [f"{result['steps'] / 1e6:.3g}M", f"{mean_score(result):.4g} ({seeds})", result["hardware"]]
+        name = f"`{task.name}`" + (" (success rate)" if task.metric.endswith("success_rate") else "")
+        rows.append([name, *measured[:2], mark, verdict(task, result), task.published, measured[2]])
+    return markdown_table(["Run", "Steps", "Score (seeds)", "Mark", "Verdict", "Published", "Hardware"], rows)
+
+
+def recorded(suite: str) -> dict[str, Any]:
+    path = RESULTS / f"{suite}.json"
+    return json.loads(path.read_text()) if path.exists() else {}
+
+
+def with_tables(page: str) -> str:
+    """A docs page with each `<!-- results SCRIPT -->` block made anew from the recorded results."""
+    results = {name: result for suite in SUITES for name, result in recorded(suite).items()}
+
+    def block(match: re.Match[str]) -> str:
+        tasks = [task for suite in SUITES.values() for task in suite if task.script == match[1]]
+        return f"<!-- results {match[1]} -->\n{table(tasks, results).replace(f'`{match[1]} ', '`')}\n<!-- end -->"
+
+    return re.sub(r"<!-- results (\w+) -->.*?<!-- end -->", block, page, flags=re.DOTALL)
+
+
+def record(suite: str, results: dict[str, Any]) -> None:
+    merged = recorded(suite) | results
+    current = {task.name: merged[task.name] for task in SUITES[suite] if task.name in merged}
+    if current:
+        RESULTS.mkdir(exist_ok=True)
+        (RESULTS / f"{suite}.json").write_text(json.dumps(current, indent=1) + "\n")
+    for page in (ROOT / "docs").glob("*.md"):
+        page.write_text(with_tables(page.read_text()))
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("suite", choices=SUITES, type=str.lower)
+    parser.add_argument("--only", default="", help="keep the runs whose name holds this text")
+    parser.add_argument("--seeds", type=int, default=3, help="run seeds 1 to this")
+    parser.add_argument("--runs", type=Path, default=Path("runs/reproduce"), help="where the runs are kept")
+    parser.add_argument("--sweep", action="store_true", help="train a task's seeds in one process, with sweep.py")
+    parser.add_argument("--commands", action="store_true", help="print one command a line, and run nothing")
+    parser.add_argument("--no-train", action="store_true", help="only report the runs that are there")
+    parser.add_argument("--record", action="store_true", help="write benchmark/results/ and the docs' tables")
+    options = parser.parse_args(argv)
+    tasks, runs = [task for task in SUITES[options.suite] if options.only in task.name], options.runs.resolve()
+    if not tasks:
+        raise ValueError(f"--only {options.only} matches none of: {'; '.join(t.name for t in SUITES[options.suite])}")
+    if options.seeds < 1:
+        raise ValueError("--seeds must be at least 1")
+
+    results = {}
+    for task in tasks:
+        for command in commands(task, runs, options.seeds, options.sweep):
+            if options.commands:
+                print(shlex.join(["python", *command]))
+            elif not options.no_train and not finished_runs(task, runs, options.seeds):
+                print(shlex.join(["python", *command]), flush=True)
+                if (status := subprocess.run([sys.executable, *command], cwd=ROOT).returncode) not in (0, 1, 2):
+                    sys.exit(status if status > 0 else 128 - status)  # it was told to stop, so stop too
+        if done := finished_runs(task, runs, options.seeds):
+            results[task.name] = summarise(task, done)
+    if options.commands:
+        return
+    print(table(tasks, results))
+    if options.record:
+        record(options.suite, results)
+    if any(verdict(task, results.get(task.name)) not in ("pass", "no mark") for task in tasks):
+        sys.exit(1)
+
+
+if __name__ == "__main__":
+    run_tool(main)

@@ -1,0 +1,82 @@
+"""The named suites of reproduce.py: what to run, the pass marks, and scores that others have published."""
+
+from dataclasses import dataclass
+
+RETURN, CENTRE, SUCCESS = "charts/episodic_return", "charts/eval_return", "charts/success_rate"
+PPO, TRXL, IMPALA, ES = "ppo_nnx", "ppo_trxl_nnx", "impala_nnx", "es_nnx"
+
+
+@dataclass(frozen=True)
+class Task:
+    """A score is the metric over the last 5% of training, as a mean of the seeds."""
+
+    script: str
+    env_id: str
+    flags: str = ""
+    at_least: float | None = None
+    at_most: float | None = None  # for controls, which must stay near chance
+    published: str = ""
+    metric: str = RETURN
+
+    @property
+    def name(self) -> str:
+        return f"{self.script} {self.env_id} {self.flags}".strip()
+
+
+CHAIN, LENGTH_30, OWN = "MemoryChain-bsuite", "--env-kwargs memory_length 30", "benchmark.memory_tasks"
+MINATAR = {"Breakout": (28, "70"), "Asterix": (15, "18"), "Freeway": (58, "62"), "SpaceInvaders": (131, "190")}
+BRAX = {"ant": (5000, "7091"), "halfcheetah": (4000, "5137"), "hopper": (1400, "2504"), "humanoid": (5000, "8635")}
+SSL = {"GoToPose": 0.95, "Intercept": 0.8, "Shoot": 0.8, "BallPlacement": 0.8}
+CARTPOLE = [
+    Task(PPO, "CartPole-v1", at_least=475),
+    Task(IMPALA, "CartPole-v1", at_least=475),
+    Task(ES, "CartPole-v1", at_least=475, metric=CENTRE),
+    Task(TRXL, "CartPole-v1", at_least=475),
+]
+
+SUITES = {
+    "quick": CARTPOLE,
+    "classic": [
+        Task(PPO, "Acrobot-v1", at_least=-90),
+        Task(PPO, "Pendulum-v1", at_least=-200),
+        Task(IMPALA, "CartPole-v1", "--actor-lag 4", at_least=475),
+        Task(IMPALA, "Pendulum-v1", at_least=-250),
+        *(Task(ES, "CartPole-v1", f"--network {name}", 475, metric=CENTRE) for name in ("gru", "lstm", "snn")),
+    ],
+    "minatar": [
+        *(Task(PPO, f"{game}-MinAtar", "", mark, published=best) for game, (mark, best) in MINATAR.items()),
+        Task(IMPALA, "Breakout-MinAtar", at_least=20),
+    ],
+    "memory": [
+        Task(TRXL, CHAIN, f"{LENGTH_30} --total-timesteps 3e5", at_least=0.95),
+        Task(TRXL, CHAIN, f"{LENGTH_30} --total-timesteps 3e5 --trxl-memory-length 8", at_most=0.15),
+        Task(PPO, CHAIN, LENGTH_30, at_most=0.15),
+        Task(ES, CHAIN, f"{LENGTH_30} --network lstm", at_least=0.95, metric=CENTRE),
+        Task(ES, CHAIN, f"{LENGTH_30} --eval-size 128", at_most=0.15, metric=CENTRE),
+        Task(TRXL, f"{OWN}:proof_of_memory", "--total-timesteps 2e5", at_least=0.95, metric=SUCCESS),
+        Task(TRXL, f"{OWN}:masked_cartpole", at_least=190),
+        Task(TRXL, f"{OWN}:minigrid_memory", "--total-timesteps 2e6", at_least=0.9, metric=SUCCESS),
+    ],
+    "brax": [
+        Task(PPO, "brax/inverted_pendulum", "--total-timesteps 2e6 --hidden-size 64", at_least=950),
+        Task(
+            ES,
+            "brax/inverted_pendulum",
+            "--total-generations 40 --pop-size 128 --eval-size 8 --network mlp --hidden-size 32 --sigma 0.1 --learning-rate 0.03",
+            950,
+            metric=CENTRE,
+        ),
+        *(Task(PPO, f"brax/{name}", "", mark, published=best) for name, (mark, best) in BRAX.items()),
+        Task(IMPALA, "brax/ant"),
+    ],
+    "ssl": [
+        *(Task(PPO, f"ssl/{name}", at_least=mark, metric=SUCCESS) for name, mark in SSL.items()),
+        Task(IMPALA, "ssl/GoToPose", metric=SUCCESS),
+    ],
+    "craftax-100m": [Task(TRXL, "craftax", "--stop-after-updates 763", at_least=16.4, published="17.6")],
+    "craftax-1b": [
+        Task(TRXL, "craftax", published="41.5"),
+        Task(PPO, "craftax", published="26.9"),
+        Task(IMPALA, "craftax"),
+    ],
+}
