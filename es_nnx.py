@@ -296,7 +296,9 @@ def perturb(agent: Agent, noise: Noise, scale: Array) -> Agent:
     """The member at agent + scale * noise. Only vectors are added up; matrices stay `Perturbed`."""
     weights, structure = jax.tree.flatten(agent)
     moved = zip(weights, noise, strict=True)
-    return structure.unflatten([Perturbed(w, e, scale) if w.ndim == 2 else w + scale * e[0] for w, e in moved])
+    return jax.tree.unflatten(
+        structure, [Perturbed(w, e, scale) if w.ndim == 2 else w + scale * e[0] for w, e in moved]
+    )
 
 
 def centered_ranks(fitness: Array) -> Array:
@@ -313,7 +315,7 @@ def weighted_noise(agent: Agent, noise: Noise, weights: Array) -> Agent:
         pattern = "p,p...->..." if len(factors) == 1 else "p,pir,prj->ij"
         return jnp.einsum(pattern, weights.astype(factors[0].dtype), *factors, preferred_element_type=jnp.float32)
 
-    return jax.tree.structure(agent).unflatten(map(total, noise))
+    return jax.tree.unflatten(jax.tree.structure(agent), map(total, noise))
 
 
 def optimizer(args: Args) -> optax.GradientTransformation:
@@ -401,7 +403,8 @@ def update(args: Args, env: Env, state: TrainState) -> tuple[TrainState, Metrics
     draw = lambda pair: sample_noise(args, policy.agent, jax.random.fold_in(streams[0], pair))
     noise = jax.lax.map(draw, pairs, batch_size=math.gcd(local, 64))  # in chunks, to bound the float32 draws
 
-    memory, metrics = jax.vmap(jax.vmap(policy.agent.initial))(memory_keys), {"steps": 0}
+    memory = jax.vmap(jax.vmap(policy.agent.initial))(memory_keys)
+    metrics: Metrics = {"steps": 0}
     if args.warmup_steps:
         warm = run_episodes(env, policy, noise, scales, memory, warmup_keys, args.warmup_steps)
         memory, counted = warm.memory, perturbed & jnp.isfinite(warm.episode[..., 1])
@@ -502,7 +505,7 @@ def branch_logits(choices: tuple[int, ...], outputs: Array) -> Array:
     return jnp.where(exists, outputs.reshape(*outputs.shape[:-1], *exists.shape), -jnp.inf)
 
 
-def episode_means(env: Env, sums: Array) -> Metrics:
+def episode_means(env: Env, sums: Array | np.ndarray) -> Metrics:
     """Metrics from episodes' summed (count, return, length, extras). With none, the means are undefined."""
     names, means = ("charts/episodic_return", "charts/episodic_length", *env.extras), sums[1:] / sums[0]
     metrics = {"charts/episodes": sums[0], **dict(zip(names, means, strict=True))}
@@ -996,7 +999,7 @@ def play(env: Env, policy: Policy, key: Array, count: int, greedy: bool) -> Arra
         return keys[0], carry, obs, state, age + 1, live & ~done, totals + jnp.where(live[:, None], gains, 0)
 
     keys = jax.random.split(key, count + 2)
-    start = keys[0], policy.begin(count, keys[1]), *jax.vmap(env.reset)(keys[2:]), jnp.zeros(count, jnp.int32)
+    start: tuple = keys[0], policy.begin(count, keys[1]), *jax.vmap(env.reset)(keys[2:]), jnp.zeros(count, jnp.int32)
     start += jnp.ones(count, bool), jnp.zeros((count, 3 + len(env.extras)))
     return jax.lax.while_loop(lambda loop: loop[-2].any(), step, start)[-1]
 
@@ -1125,8 +1128,8 @@ def train(args: Args) -> dict[str, Any]:
                 if args.eval_episodes and args.eval_interval and done % args.eval_interval == 0:
                     metrics |= evaluate(env, state.policy, args.eval_episodes, args.seed, args.eval_greedy)
                 waiting = metrics
-                overdue = time.monotonic() - saved_at >= 60 * args.checkpoint_minutes
-                overdue, stop_signal = any_process(overdue, max(caught, default=0))
+                minutes = (time.monotonic() - saved_at) / 60
+                overdue, stop_signal = any_process(minutes >= args.checkpoint_minutes, max(caught, default=0))
                 quarter = 4 * done // total > 4 * (done - 1) // total
                 if overdue or stop_signal or quarter or done == stop:
                     record(waiting)  # first, so that a state with a NaN is never saved

@@ -430,7 +430,8 @@ class StepResult(NamedTuple):
 
 
 def reset_envs(env: Env, keys: Array) -> Envs:
-    return Envs(*jax.vmap(env.reset)(keys), age=jnp.zeros(len(keys), jnp.int32), episode_return=jnp.zeros(len(keys)))
+    obs, state = jax.vmap(env.reset)(keys)
+    return Envs(obs, state, age=jnp.zeros(len(keys), jnp.int32), episode_return=jnp.zeros(len(keys)))
 
 
 def make_pool(env: Env, key: Array, num_envs: int, num_steps: int) -> Pool:
@@ -562,7 +563,7 @@ def branch_logits(choices: tuple[int, ...], outputs: Array) -> Array:
     return jnp.where(exists, outputs.reshape(*outputs.shape[:-1], *exists.shape), -jnp.inf)
 
 
-def episode_means(env: Env, sums: Array) -> Metrics:
+def episode_means(env: Env, sums: Array | np.ndarray) -> Metrics:
     """Metrics from episodes' summed (count, return, length, extras). With none, the means are undefined."""
     names, means = ("charts/episodic_return", "charts/episodic_length", *env.extras), sums[1:] / sums[0]
     metrics = {"charts/episodes": sums[0], **dict(zip(names, means, strict=True))}
@@ -1056,7 +1057,7 @@ def play(env: Env, policy: Policy, key: Array, count: int, greedy: bool) -> Arra
         return keys[0], carry, obs, state, age + 1, live & ~done, totals + jnp.where(live[:, None], gains, 0)
 
     keys = jax.random.split(key, count + 2)
-    start = keys[0], policy.begin(count, keys[1]), *jax.vmap(env.reset)(keys[2:]), jnp.zeros(count, jnp.int32)
+    start: tuple = keys[0], policy.begin(count, keys[1]), *jax.vmap(env.reset)(keys[2:]), jnp.zeros(count, jnp.int32)
     start += jnp.ones(count, bool), jnp.zeros((count, 3 + len(env.extras)))
     return jax.lax.while_loop(lambda loop: loop[-2].any(), step, start)[-1]
 
@@ -1185,8 +1186,8 @@ def train(args: Args) -> dict[str, Any]:
                 if args.eval_episodes and args.eval_interval and done % args.eval_interval == 0:
                     metrics |= evaluate(env, state.policy, args.eval_episodes, args.seed, args.eval_greedy)
                 waiting = metrics
-                overdue = time.monotonic() - saved_at >= 60 * args.checkpoint_minutes
-                overdue, stop_signal = any_process(overdue, max(caught, default=0))
+                minutes = (time.monotonic() - saved_at) / 60
+                overdue, stop_signal = any_process(minutes >= args.checkpoint_minutes, max(caught, default=0))
                 quarter = 4 * done // total > 4 * (done - 1) // total
                 if overdue or stop_signal or quarter or done == stop:
                     record(waiting)  # first, so that a state with a NaN is never saved

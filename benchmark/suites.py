@@ -62,7 +62,8 @@ SUITES = {
         Task(
             ES,
             "brax/inverted_pendulum",
-            "--total-generations 40 --pop-size 128 --eval-size 8 --network mlp --hidden-size 32 --sigma 0.1 --learning-rate 0.03",
+            "--total-generations 40 --pop-size 128 --eval-size 8 --network mlp --hidden-size 32 --sigma 0.1 "
+            "--learning-rate 0.03",
             950,
             metric=CENTRE,
         ),

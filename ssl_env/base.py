@@ -135,9 +135,7 @@ class Task(environment.Environment):
         start_key, physics_key, vision_key = jax.random.split(key, 3)
         constants = _sample_physics(physics_key, params)
         state = self.start(jax.random.uniform(start_key, (self.start_draws,), minval=-1, maxval=1), constants)
-        state = physics.strongly_typed(
-            state.replace(physics=constants, pending=(Command(),) * params.delay_steps)
-        )
+        state = physics.strongly_typed(state.replace(physics=constants, pending=(Command(),) * params.delay_steps))
         return self.observe(vision_key, state, None, params), state
 
     def step_env(
@@ -147,9 +145,7 @@ class Task(environment.Environment):
         if action.shape != (self.num_actions,):
             raise ValueError(f"{self.name} takes an action {self.controls}, not one of shape {action.shape}")
         bounds = self._bounds(params)
-        command = Command(
-            **{name: jnp.clip(action[i], *bounds[name]) for i, name in enumerate(self.controls)}
-        )
+        command = Command(**{name: jnp.clip(action[i], *bounds[name]) for i, name in enumerate(self.controls)})
         command, *pending = (*state.pending, command)
 
         after = self.advance(state, command, params)

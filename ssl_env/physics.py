@@ -189,9 +189,7 @@ def _separate(a: Robot, b: Robot) -> tuple[Robot, Robot]:
     normal, overlap = offset.unit(), jnp.maximum(2 * ROBOT_RADIUS - offset.norm(), 0.0)
     closing = jnp.where(overlap > 0, jnp.maximum((b.vel - a.vel).dot(normal), 0.0), 0.0)
     shift, impulse = normal * (overlap / 2), normal * (closing / 2)
-    return a.replace(pos=a.pos + shift, vel=a.vel + impulse), b.replace(
-        pos=b.pos - shift, vel=b.vel - impulse
-    )
+    return a.replace(pos=a.pos + shift, vel=a.vel + impulse), b.replace(pos=b.pos - shift, vel=b.vel - impulse)
 
 
 @_stage
@@ -313,9 +311,7 @@ def see(key: jax.Array, world: World, scale: Scalar) -> World:
     """The world as a camera reports it: noisy positions and headings. `scale` 1 is a realistic level."""
     noise = scale * jax.random.normal(key, (2 + 3 * len(world.robots),))
     robots = tuple(
-        robot.replace(
-            pos=robot.pos + Vec(x, y) * 0.0013, facing=direction(0.01 * turn).to_world(robot.facing)
-        )
+        robot.replace(pos=robot.pos + Vec(x, y) * 0.0013, facing=direction(0.01 * turn).to_world(robot.facing))
         for robot, (x, y, turn) in zip(world.robots, noise[2:].reshape(-1, 3), strict=True)
     )
     return World(robots, world.ball.replace(pos=world.ball.pos + Vec(noise[0], noise[1]) * 0.0014))

@@ -146,9 +146,7 @@ class Intercept(Task):
         meeting = Vec(1.5 * u[3], 0.2 * u[4]) + heading * (0.4 * length)
         reach = jnp.minimum(constants.max_acceleration * seconds / 4, constants.max_speed / 2) * seconds
         aside = jnp.minimum(0.75 * reach, 1.0) * u[5]
-        robot = Robot(
-            meeting + heading.left() * aside + heading * (0.1 + 0.1 * u[6]), direction(math.pi * u[7])
-        )
+        robot = Robot(meeting + heading.left() * aside + heading * (0.1 + 0.1 * u[6]), direction(math.pi * u[7]))
         return State(0, World((robot,), Ball(meeting - heading * length, heading * speed, heading * speed)))
 
     def advance(self, state: State, command: Command, params: Params) -> State:
@@ -331,9 +329,7 @@ class Reach(Task):
         return (state.target - state.robot.pos).norm() < self.target_radius
 
 
-TASKS: dict[str, type[Task]] = {
-    task.__name__: task for task in (GoToPose, Intercept, Shoot, BallPlacement, Reach)
-}
+TASKS: dict[str, type[Task]] = {task.__name__: task for task in (GoToPose, Intercept, Shoot, BallPlacement, Reach)}
 
 
 def make(name: str) -> tuple[Task, Params]:

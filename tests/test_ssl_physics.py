@@ -75,9 +75,9 @@ def test_rest_to_rest_time_is_the_same_in_every_direction(distance, seconds, uni
     way, facing = unit(uniform(-np.pi, np.pi)), unit(uniform(-np.pi, np.pi))
     local, braking = way.to_local(facing) * 10.0, round(max(seconds / 2, seconds - 1) / CONTROL_DT)
     start = way * (-distance / 2)
-    robot = run(
-        130, Robot(start, facing), command=lambda i: Command(local.x, local.y) if i < braking else IDLE
-    ).robots[0]
+    robot = run(130, Robot(start, facing), command=lambda i: Command(local.x, local.y) if i < braking else IDLE).robots[
+        0
+    ]
     np.testing.assert_allclose(norm(robot.pos - start)[-1], distance, atol=0.01)
     moving = (norm(robot.vel) > 1e-3).sum(0) + 1
     np.testing.assert_allclose(moving * CONTROL_DT, seconds, atol=CONTROL_DT)

@@ -137,9 +137,7 @@ def test_intercept_needs_the_ball_held_on_the_dribbler():
 @pytest.mark.parametrize("name", ["Intercept", "Shoot", "BallPlacement"])
 def test_a_ball_out_of_the_field_fails(name):
     robots = (Robot(ZERO), KEEPER_ASIDE) if name == "Shoot" else (Robot(ZERO),)
-    outcome, state, reward = play(
-        name, np.zeros(SIZES[name][1]), 40, robots, Ball(Vec(1.0, 2.9), Vec(0.0, 1.0))
-    )
+    outcome, state, reward = play(name, np.zeros(SIZES[name][1]), 40, robots, Ball(Vec(1.0, 2.9), Vec(0.0, 1.0)))
     assert outcome == "failure" and reward < -0.9
     assert 3.0215 < state.ball.pos.y < 3.05
 
