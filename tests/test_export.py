@@ -1,0 +1,174 @@
+"""The ONNX export, against NumPy forward passes over the saved weights and against load_policy."""
+
+from dataclasses import replace
+from functools import partial
+from types import SimpleNamespace
+
+import export
+import gymnax
+import jax
+import jax.numpy as jnp
+import numpy as np
+import onnxruntime
+import pytest
+from common import ROOT, load_script
+from gymnax.environments import spaces
+
+
+def toy(kind="branches"):
+    """CartPole's dynamics behind other spaces."""
+    actions = {
+        "branches": spaces.Tuple([spaces.Discrete(2), spaces.Discrete(5), spaces.Discrete(3)]),
+        "box": spaces.Box(np.array([0.0, -3.0]), np.array([6.5, 3.0]), (2,)),
+    }
+
+    class Toy(type(gymnax.make("CartPole-v1")[0])):
+        def action_space(self, params=None):
+            return actions[kind]
+
+        def step_env(self, key, state, action, params):
+            return super().step_env(key, state, jnp.int32(action[0] > 0), params)
+
+    return Toy(), Toy().default_params
+
+
+def make_run(path, name, env_id, **flags):
+    """A run with random weights and statistics: unlike a barely trained one, its actions vary widely."""
+    script = load_script(name)
+    args = replace(script.preset(env_id), **flags)
+    env = script.make_env(env_id, args.env_kwargs)
+    like = jax.eval_shape(partial(script.init, args, env), jax.random.key(0)).policy
+    random, leaves = np.random.default_rng(0), {}
+    for leaf, x in script.leaves_by_name(like).items():
+        spread = 1.5 / np.sqrt(np.prod(x.shape[:-1])) if x.ndim > 1 else 0.1
+        values = random.uniform(0.1, 2, x.shape) if "variance" in leaf else random.normal(0, spread, x.shape)
+        leaves[leaf] = values.astype(x.dtype)
+    path.mkdir(exist_ok=True)
+    script.describe_run(args, path)
+    script.write_policy(path / "policies" / "latest.npz", script.with_leaves(like, leaves))
+    return script, env, leaves
+
+
+def exported(path, obs):
+    export.main([str(path)])
+    return onnxruntime.InferenceSession(path / "policies" / "latest.onnx").run(["action"], {"obs": obs})[0]
+
+
+def observations(count, size, spread=1.0):
+    return np.random.default_rng(1).normal(0, spread, (count, size)).astype(np.float32)
+
+
+def es_outputs(leaves, obs):
+    get = lambda part: next(x for name, x in leaves.items() if part in name).astype(float)
+    x = np.clip((obs - get("mean")) / np.sqrt(get("variance") + 1e-8), -10, 10)
+    return np.tanh(x @ get("hidden.kernel") + get("hidden.bias")) @ get("readout.kernel") + get("readout.bias")
+
+
+def test_normalisation_scaling_and_clipping_match_numpy(tmp_path):
+    _, _, leaves = make_run(tmp_path, "es_nnx", f"{__name__}:toy", env_kwargs={"kind": "box"})
+    obs = observations(300, 4, spread=8)
+    outputs = es_outputs(leaves, obs)
+    assert (abs(outputs) > 1).any() and (abs(outputs) < 1).any() and abs(obs).max() > 20
+    np.testing.assert_allclose(exported(tmp_path, obs), [3.25, 0] + [3.25, 3] * outputs.clip(-1, 1), atol=1e-5)
+
+
+def test_uneven_branches_match_numpy(tmp_path):
+    _, _, leaves = make_run(tmp_path, "es_nnx", f"{__name__}:toy")
+    obs = observations(300, 4)
+    logits = es_outputs(leaves, obs).reshape(-1, 3, 5)
+    expected = np.stack([logits[:, branch, :size].argmax(-1) for branch, size in enumerate((2, 5, 3))], -1)
+    assert (expected != logits.argmax(-1)).any()  # so the padding must be masked
+    np.testing.assert_array_equal(exported(tmp_path, obs), expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "env_id", "flags"),
+    [
+        ("ppo_nnx", "CartPole-v1", {"activation": "gelu"}),
+        ("ppo_nnx", "Breakout-MinAtar", {"cnn": True}),
+        ("ppo_nnx", "ssl/Shoot", {}),
+        ("impala_nnx", f"{__name__}:toy", {"activation": "relu"}),
+        ("impala_nnx", "Pendulum-v1", {"activation": "silu", "norm_obs": True}),
+    ],
+)
+def test_matches_load_policy(tmp_path, name, env_id, flags):
+    script, env, _ = make_run(tmp_path, name, env_id, **flags)
+    obs, act = observations(37, env.obs_size), script.load_policy(tmp_path)
+    expected, actions = np.array([act(x) for x in obs]), exported(tmp_path, obs)
+    assert len(np.unique(expected, axis=0)) > 1
+    assert (actions.shape, actions.dtype) == (expected.shape, expected.dtype)
+    np.testing.assert_allclose(actions, expected, atol=1e-5 * max(1, abs(expected).max()))
+
+
+def test_bfloat16_run_is_exported_in_float32(tmp_path):
+    obs, actions = observations(1, 3), []
+    for dtype in ("bfloat16", "float32"):
+        make_run(tmp_path / dtype, "ppo_nnx", "Pendulum-v1", compute_dtype=dtype)
+        actions.append(exported(tmp_path / dtype, obs))
+    np.testing.assert_array_equal(*actions)
+
+
+def fork(tmp_path, layer):
+    source, old = (ROOT / "es_nnx.py").read_text(), "jnp.tanh(self.hidden(x))"
+    assert old in source
+    (tmp_path / "fork.py").write_text(source.replace(old, layer))
+    return tmp_path / "fork.py"
+
+
+def test_fork_with_other_layers(tmp_path):
+    layer = "nnx.elu(jax.nn.standardize(self.hidden(x)))[::-1] * nnx.softplus(x[2])"
+    script, _, _ = make_run(tmp_path / "run", fork(tmp_path, layer), "Pendulum-v1")
+    obs, act = observations(20, 3), script.load_policy(tmp_path / "run")
+    np.testing.assert_allclose(exported(tmp_path / "run", obs), [act(x) for x in obs], atol=2e-5)
+
+
+def test_names_an_operation_it_cannot_translate(tmp_path):
+    make_run(tmp_path / "run", fork(tmp_path, "jax.lax.sort(self.hidden(x))"), "CartPole-v1")
+    with pytest.raises(ValueError, match="uses JAX's sort"):
+        export.main([str(tmp_path / "run")])
+
+
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [
+        ("es_nnx", {"network": "gru"}),
+        ("es_nnx", {"network": "snn"}),
+        ("es_nnx", {"action_repeat": 2}),
+        ("ppo_trxl_nnx", {"trxl_num_layers": 1}),
+    ],
+)
+def test_refuses_policies_with_memory(tmp_path, name, flags):
+    make_run(tmp_path, name, "CartPole-v1", **flags)
+    with pytest.raises(ValueError, match="remembers earlier steps"):
+        export.main([str(tmp_path)])
+    assert [path.name for path in (tmp_path / "policies").iterdir()] == ["latest.npz"]
+
+
+@pytest.mark.parametrize("env_id", ["CartPole-v1", "Pendulum-v1"])
+def test_a_mismatch_keeps_the_old_file(tmp_path, monkeypatch, env_id):
+    make_run(tmp_path, "es_nnx", env_id)
+    (output := tmp_path / "old.onnx").write_text("old")
+    monkeypatch.setitem(export.ELEMENTWISE, "tanh", "Softsign")
+    with pytest.raises(ValueError, match="ONNX and JAX differ"):
+        export.main([str(tmp_path), "--output", str(output)])
+    assert output.read_text() == "old"
+
+
+def test_a_tie_may_fall_either_way(monkeypatch):
+    class Tied(tuple):
+        def begin(self, count, key):
+            return None
+
+        def act(self, memory, obs, age, key, greedy):
+            return None, jnp.stack([1e-7 * obs, 1e-7 * abs(obs) / 2], -1).argmax(-1)
+
+    jax.tree_util.register_static(Tied)
+    monkeypatch.setitem(export.ELEMENTWISE, "abs", "Identity")  # these change many choices,
+    monkeypatch.setitem(export.ELEMENTWISE, "div", "Mul")  # but no score by more than 1e-6
+    _, difference = export.to_onnx(SimpleNamespace(obs_size=1, choices=(2,), decode=lambda x: x[0]), Tied())
+    assert 0 < difference < 1e-6
+
+
+def test_output_cannot_replace_the_weights(tmp_path):
+    with pytest.raises(ValueError, match="must end in .onnx"):
+        export.main([str(tmp_path), "--output", str(tmp_path / "policies" / "latest.npz")])
