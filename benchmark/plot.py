@@ -1,0 +1,261 @@
+"""Learning curves, Craftax achievements and a table of final values, with bootstrap intervals over seeds.
+
+    python benchmark/plot.py runs/ppo runs/impala --x time --output plots
+
+Runs that differ only in seed and bookkeeping form a group. A directory of seed-N directories stands for them all.
+"""
+
+import argparse
+import csv
+import difflib
+import io
+import json
+import math
+import re
+import sys
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import matplotlib
+import numpy as np
+from common import Run, markdown_table, read_run, run_tool
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter
+
+BOOKKEEPING = re.compile(
+    "seed|run_dir|stop_after_updates|checkpoint_minutes|eval_(episodes|interval)"
+    "|track|wandb_.*|distributed|coordinator_address|num_processes|process_id"
+)
+PER_EPISODE = re.compile("charts/(episodic_.*|success_rate|score)|Achievements/.*")
+X_LABELS = {"steps": "Environment steps", "time": "Training time (s)"}
+Table = list[list[Any]]  # the header, then the rows
+
+
+@dataclass
+class Group:
+    env_id: str
+    label: str
+    runs: list[Run]
+
+
+def warn(message: str) -> None:
+    print(f"warning: {message}", file=sys.stderr)
+
+
+def find_runs(paths: list[Path]) -> list[Run]:
+    found = [run for path in paths for run in sorted(filter(Path.is_dir, path.glob("seed-*"))) or [path]]
+    runs = [read_run(path) for path in {path.resolve(): path for path in found}.values()]
+    for run in runs:
+        if not isinstance(run.config, dict) or not {"env_id", "exp_name", "seed"} <= set(run.config.get("args", ())):
+            raise ValueError(f"{run.path} holds no run: its config.json is another program's")
+    return runs
+
+
+def settings(run: Run) -> dict[str, Any]:
+    """What the runs of a group share. Each seed may start from a policy of its own."""
+    args = {name: value for name, value in run.config["args"].items() if not BOOKKEEPING.fullmatch(name)}
+    env_kwargs = {f"env.{name}": value for name, value in args.pop("env_kwargs", {}).items()}
+    return args | env_kwargs | {"init_from": bool(args.get("init_from"))}
+
+
+def group_runs(runs: list[Run]) -> list[Group]:
+    """Groups are labelled by --exp-name, and by the settings that differ where they share it."""
+    named: dict[tuple[str, str], dict[str, list[Run]]] = defaultdict(lambda: defaultdict(list))
+    for run in runs:
+        own = settings(run)
+        named[own["env_id"], own["exp_name"]][json.dumps(own, sort_keys=True)].append(run)
+    groups = []
+    for (env_id, name), variants in named.items():
+        each = [settings(members[0]) for members in variants.values()]
+        differing = sorted({key for a in each for b in each for key in a if a[key] != b.get(key)})
+        if differing:
+            warn(f"the runs named {name} on {env_id} differ in {', '.join(differing)}, so they are kept apart")
+        for own, members in zip(each, variants.values(), strict=True):
+            label = " ".join([name, *(f"{key}={own[key]}" for key in differing if key in own)])
+            groups.append(Group(env_id, label, members))
+    return groups
+
+
+def concerns(group: Group) -> list[str]:
+    """Why a group's mean should not be taken at face value."""
+    runs, notes = group.runs, []
+    if unfinished := sum(run.result is None for run in runs):
+        notes.append(f"{unfinished} unfinished")
+    if len(lengths := {len(run.rows) for run in runs}) > 1:
+        notes.append(f"lengths differ ({min(lengths)} to {max(lengths)} updates)")
+    if len({run.config["args"]["seed"] for run in runs}) < len(runs):
+        notes.append("a seed is repeated")
+    if len({copy.read_bytes() for run in runs if (copy := run.path / "script.py").is_file()}) > 1:
+        notes.append("scripts differ")
+    return notes
+
+
+def bootstrap(values: Any) -> np.ndarray:
+    """[seeds, ...] -> the mean and the ends of its 95% percentile interval, [3, ...]. One seed has no interval."""
+    values, count = np.asarray(values, float), len(values)
+    if count < 2:
+        missing = np.full(values.shape[1:], np.nan)
+        return np.stack([values[0] if count else missing, missing, missing])
+    draws = np.random.default_rng(0).multinomial(count, np.full(count, 1 / count), 10_000)
+    return np.stack([values.mean(0), *np.percentile(draws @ values / count, [2.5, 97.5], axis=0)])
+
+
+def binned(run: Run, metric: str, axis: str, points: int) -> tuple[np.ndarray, np.ndarray]:
+    """A run's (x, metric), averaged down to at most `points`. Every episode counts alike, whatever its update."""
+    rows = [row for row in run.rows if metric in row]
+    x = np.array([row["global_step"] / (row["charts/SPS"] if axis == "time" else 1) for row in rows])
+    y = np.array([row[metric] for row in rows])
+    weights = np.array([row.get("charts/episodes") or 1 if PER_EPISODE.fullmatch(metric) else 1 for row in rows])
+    bins = np.array_split(np.arange(len(rows)), min(points, len(rows)))
+    x, y = (np.array([np.average(values[i], weights=weights[i]) for i in bins]) for values in (x, y))
+    return x, y
+
+
+def curve(runs: list[Run], metric: str, axis: str, points: int) -> np.ndarray:
+    """[(x, mean, low, high), points] over the range that every run covers, so that the seeds never change along it."""
+    each = [binned(run, metric, axis, points) for run in runs]
+    start, end = max(x[0] for x, _ in each), min(x[-1] for x, _ in each)
+    count = max(np.sum((start <= x) & (x <= end)) for x, _ in each)
+    grid = np.linspace(start, end, max(count, 2 if start < end else 0))
+    return np.vstack([grid, bootstrap([np.interp(grid, x, y) for x, y in each])])
+
+
+def final(runs: list[Run], metric: str) -> list[float]:
+    """How many runs have a final value of the metric, and then its mean, low and high."""
+    values = [value for run in runs if math.isfinite(value := run.final(metric))]
+    return [len(values), *bootstrap(values)]
+
+
+def by_env(groups: list[Group]) -> dict[str, list[Group]]:
+    return {first.env_id: [group for group in groups if group.env_id == first.env_id] for first in groups}
+
+
+def style(group: Group, groups: list[Group]) -> tuple[str, str]:
+    """A colour that the label keeps in every panel, and the legend's text."""
+    labels = list(dict.fromkeys(other.label for other in groups))
+    notes = [f"{len(group.runs)} seed{'s' * (len(group.runs) > 1)}", *concerns(group)]
+    return f"C{labels.index(group.label)}", f"{group.label} ({', '.join(notes)})"
+
+
+def plot_curves(groups: list[Group], metric: str, axis: str, points: int) -> tuple[Figure, Table]:
+    panels = by_env(groups)
+    table: Table = [["env_id", "label", "seeds", axis, metric, "low", "high"]]
+    columns, rows = min(3, len(panels)), math.ceil(len(panels) / 3)
+    figure = Figure((6 * columns, 4.5 * rows), layout="constrained")
+    for index, (env_id, members) in enumerate(panels.items()):
+        axes, lines, labels = figure.add_subplot(rows, columns, index + 1), [], []
+        for group in members:
+            x, mean, low, high = values = curve(group.runs, metric, axis, points)
+            if not len(x):
+                warn(f"{group.label} on {env_id} has no curve: its runs cover no common range of {axis}")
+            colour, label = style(group, groups)
+            lines += axes.plot(x, mean, color=colour, marker="o" if len(x) == 1 else None)
+            labels.append(label)
+            axes.fill_between(x, low, high, color=colour, alpha=0.2, linewidth=0)
+            table += [[env_id, group.label, len(group.runs), *row] for row in values.T]
+        axes.set(title=env_id, xlabel=X_LABELS[axis], ylabel=metric)
+        if axis == "steps":
+            axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+        axes.grid(alpha=0.3)
+        axes.legend(lines, labels, fontsize="small", loc="upper left", bbox_to_anchor=(0, -0.15), frameon=False)
+    return figure, table
+
+
+def achievements(group: Group) -> set[str]:
+    return {name for run in group.runs for row in run.rows for name in row if name.startswith("Achievements/")}
+
+
+def plot_achievements(groups: list[Group]) -> tuple[Figure, Table]:
+    panels = by_env([group for group in groups if achievements(group)])
+    table: Table = [["env_id", "label", "achievement", "seeds", "percent", "low", "high"]]
+    figure = Figure((12, 5 * len(panels)), layout="constrained")
+    for index, (env_id, members) in enumerate(panels.items()):
+        axes, bars, labels = figure.add_subplot(len(panels), 1, index + 1), [], []
+        keys = sorted(set.union(*map(achievements, members)))
+        rates = np.array([[final(group.runs, key) for key in keys] for group in members])
+        order, width = np.argsort(-np.nansum(rates[..., 1], 0), kind="stable"), 0.8 / len(members)
+        names = [keys[i].removeprefix("Achievements/") for i in order]
+        for place, (group, own) in enumerate(zip(members, rates[:, order], strict=True)):
+            x, (colour, label) = np.arange(len(keys)) + (place + 0.5) * width - 0.4, style(group, groups)
+            bars.append(axes.bar(x, own[:, 1], width, color=colour))
+            labels.append(label)
+            axes.vlines(x, own[:, 2], own[:, 3], color="black", linewidth=0.8)
+            table += [[env_id, group.label, name, *row] for name, row in zip(names, own, strict=True)]
+        axes.set_xticks(range(len(keys)), names, rotation=60, ha="right", rotation_mode="anchor", fontsize="small")
+        axes.set(title=env_id, ylabel="Episodes with the achievement (%)", ylim=(0, 100), xlim=(-1, len(keys)))
+        axes.legend(bars, labels, fontsize="small")
+    return figure, table
+
+
+def summary(groups: list[Group], metric: str) -> Table:
+    table: Table = [["env_id", "label", "steps", "seeds", f"final {metric}", "low", "high", "notes"]]
+    for group in groups:
+        steps = round(np.mean([run.rows[-1]["global_step"] for run in group.runs]))
+        table.append([group.env_id, group.label, steps, *final(group.runs, metric), "; ".join(concerns(group))])
+    return table
+
+
+def cell(value: Any, digits: int) -> str:
+    if isinstance(value, str):
+        return value
+    return "" if math.isnan(value) else f"{value:.0f}" if value == round(value) else f"{value:.{digits}g}"
+
+
+def to_csv(table: Table) -> bytes:
+    """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+    safe = lambda x: f"'{x}" if isinstance(x, str) and re.match(r"\s*[-=+@]|[\t\r]", x) else cell(x, 10)
+    csv.writer(buffer := io.StringIO()).writerows(map(safe, row) for row in table)
+    return buffer.getvalue().encode()
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("run_dirs", type=Path, nargs="+", metavar="RUN_DIR")
+    parser.add_argument("--metric", default="charts/episodic_return", help="default %(default)s")
+    parser.add_argument("--x", choices=X_LABELS, default="steps", help="time leaves compilation out; default steps")
+    parser.add_argument("--points", type=int, default=100, help="the most points on a curve; default 100")
+    parser.add_argument("--output", type=Path, default=Path("plots"), metavar="DIR", help="default plots")
+    options = parser.parse_args(argv)
+    if options.points < 2:
+        raise ValueError(f"--points must be at least 2, not {options.points}")
+    metric, runs = options.metric, find_runs(options.run_dirs)
+    logged = {run.path: {name for row in run.rows for name in row} for run in runs}
+    if metric not in (names := set.union(*logged.values())):
+        nearest = ", ".join(difflib.get_close_matches(metric, names, 5, cutoff=0))
+        raise ValueError(f"no run has logged --metric {metric}" + (f". The nearest are: {nearest}" if names else ""))
+    for run in runs:
+        if metric not in logged[run.path]:
+            warn(f"{run.path} has not logged {metric}, so it is left out")
+        elif run.result is None:
+            warn(f"{run.path} is unfinished, at step {run.rows[-1]['global_step']:,}")
+    groups = group_runs([run for run in runs if metric in logged[run.path]])
+    for group in groups:
+        if notes := concerns(group):
+            warn(f"{group.label} on {group.env_id}: {'; '.join(notes)}")
+
+    table = summary(groups, metric)
+    files = {"table.csv": to_csv(table)}  # all are made before any is written
+    with matplotlib.rc_context({"text.parse_math": False, "text.usetex": False, "pdf.fonttype": 42}):
+        charts = {"curves": plot_curves(groups, metric, options.x, options.points)}
+        if any(map(achievements, groups)):
+            charts["achievements"] = plot_achievements(groups)
+        for name, (figure, values) in charts.items():
+            files[f"{name}.csv"] = to_csv(values)
+            for kind in ("png", "pdf"):
+                figure.savefig(buffer := io.BytesIO(), format=kind, dpi=150, bbox_inches="tight")
+                files[f"{name}.{kind}"] = buffer.getvalue()
+    try:
+        options.output.mkdir(parents=True, exist_ok=True)
+        for name, content in files.items():
+            (options.output / ".partial").write_bytes(content)
+            (options.output / ".partial").replace(options.output / name)
+    except OSError as error:
+        raise ValueError(f"--output {options.output} cannot be written as a directory: {error}") from error
+    print(markdown_table(table[0], [[cell(value, 5) for value in row] for row in table[1:]]))
+    print(f"\nWrote {', '.join(files)} in {options.output}")
+
+
+if __name__ == "__main__":
+    run_tool(main)

@@ -1,0 +1,149 @@
+"""plot.py, on runs whose rows are written here so that every figure is known."""
+
+import csv
+import json
+
+import numpy as np
+import plot
+import pytest
+import scipy.stats
+from PIL import Image
+
+RETURN = "charts/episodic_return"
+
+
+def write_run(path, returns, seed=1, episodes=None, finished=True, speed=50, extras=None, **args):
+    """Updates of 100 steps. A return of None is an update in which no episode ended."""
+    path.mkdir(parents=True)
+    args = {"env_id": "CartPole-v1", "exp_name": "ppo", "seed": seed, "run_dir": str(path), "gamma": 0.99} | args
+    (path / "config.json").write_text(json.dumps({"args": args}))
+    with open(path / "metrics.jsonl", "w") as file:
+        for index, value in enumerate(returns):
+            row = {"global_step": 100 * (index + 1), "charts/SPS": speed, "charts/episodes": 0, "losses/entropy": index}
+            if value is not None:
+                row |= {"charts/episodes": episodes[index] if episodes else 1, RETURN: value, **(extras or {})}
+            print(json.dumps(row), file=file)
+    if finished:
+        (path / "result.json").write_text("{}")
+    return path
+
+
+@pytest.fixture
+def tables(tmp_path):
+    def call(*argv):
+        plot.main([*map(str, argv), "--output", str(tmp_path / "out")])
+        return {x.stem: list(csv.DictReader(x.read_text().splitlines())) for x in (tmp_path / "out").glob("*.csv")}
+
+    return call
+
+
+def column(rows, name):
+    return [float(row[name]) for row in rows]
+
+
+def test_interval_matches_scipy():
+    values = np.random.default_rng(3).exponential(size=20)
+    oracle = scipy.stats.bootstrap([values], np.mean, method="percentile", n_resamples=50_000, random_state=0)
+    np.testing.assert_allclose(plot.bootstrap(values), [values.mean(), *oracle.confidence_interval], rtol=0.02)
+
+
+def test_a_sweep_expands_to_one_group(tmp_path, tables, capsys):
+    sweep = write_run(tmp_path / "sweep", [])
+    first = write_run(sweep / "seed-1", [0, 10, 20])
+    write_run(sweep / "seed-2", [2, None, 30], seed=2, track=True, checkpoint_minutes=1)
+    found = tables(sweep, first)
+    assert column(found["curves"], "steps") == [100, 200, 300]
+    assert column(found["curves"], RETURN) == [1, 13, 25]  # the missing row is bridged, not taken as zero
+    # A quarter of the resamples of two seeds hold one of them twice, so the interval is their range.
+    assert (column(found["curves"], "low"), column(found["curves"], "high")) == ([0, 10, 20], [2, 16, 30])
+    assert [list(row.values()) for row in found["table"]] == [["CartPole-v1", "ppo", "300", "2", "25", "20", "30", ""]]
+    assert capsys.readouterr().err == "" and "achievements" not in found
+    assert (tmp_path / "out/curves.pdf").read_bytes().startswith(b"%PDF")
+    with Image.open(tmp_path / "out/curves.png") as image:
+        assert (np.array(image.convert("RGB")) == (31, 119, 180)).all(-1).sum() > 500  # the first colour's line
+
+
+def test_episodes_weigh_on_returns_but_not_on_losses(tmp_path):
+    (run,) = plot.find_runs([write_run(tmp_path / "a", [0, 8, 4, 4], episodes=[1, 3, 1, 1])])
+    np.testing.assert_allclose(plot.binned(run, RETURN, "steps", 2), [[175, 350], [6, 4]])
+    np.testing.assert_allclose(plot.binned(run, "losses/entropy", "steps", 2), [[150, 350], [0.5, 2.5]])
+
+
+def test_time_is_steps_over_speed_and_one_seed_has_no_interval(tmp_path, tables):
+    rows = tables(write_run(tmp_path / "a", [1, 2, 3], speed=25), "--x", "time")["curves"]
+    assert column(rows, "time") == [4, 8, 12]
+    assert {row["low"] + row["high"] for row in rows} == {""}
+
+
+def test_unfinished_and_mismatched_runs_are_flagged(tmp_path, tables, capsys):
+    found = tables(
+        write_run(tmp_path / "whole", [1, 1, 1, 1]),
+        write_run(tmp_path / "cut", [3, 3], seed=2, finished=False),
+        write_run(tmp_path / "other", [7, 7], gamma=0.9),
+        write_run(tmp_path / "again", [7, 7], gamma=0.9),
+        write_run(tmp_path / "empty", [None], seed=3, finished=False),
+    )
+    assert [(row["label"], row["notes"]) for row in found["table"]] == [
+        ("ppo gamma=0.99", "1 unfinished; lengths differ (2 to 4 updates)"),
+        ("ppo gamma=0.9", "a seed is repeated"),
+    ]
+    assert column(found["curves"], RETURN) == [2, 2, 7, 7]  # the first stops where its shorter seed does
+    warnings = capsys.readouterr().err
+    assert "cut is unfinished, at step 200" in warnings and "differ in gamma" in warnings
+    assert f"empty has not logged {RETURN}" in warnings
+
+
+def test_names_environments_and_their_options_keep_runs_apart(tmp_path):
+    variants = [{}, {"exp_name": "fork"}, {"env_id": "Acrobot-v1"}, {"env_kwargs": {"gravity": 5}}]
+    groups = plot.group_runs(plot.find_runs([write_run(tmp_path / str(i), [1], **x) for i, x in enumerate(variants)]))
+    assert [(group.env_id[0], group.label) for group in groups] == [
+        ("C", "ppo"),
+        ("C", "ppo env.gravity=5"),
+        ("C", "fork"),
+        ("A", "ppo"),
+    ]
+
+
+def test_seeds_with_no_common_range(tmp_path, tables, capsys):
+    found = tables(write_run(tmp_path / "a", [1, None]), write_run(tmp_path / "b", [None, 5], seed=2))
+    assert found["curves"] == [] and "no common range" in capsys.readouterr().err
+    assert (found["table"][0]["seeds"], found["table"][0][f"final {RETURN}"]) == ("1", "5")
+
+
+def test_achievements(tmp_path, tables):
+    rates = lambda wood: {"Achievements/collect_diamond": 0, "Achievements/collect_wood": wood}
+    runs = [write_run(tmp_path / str(wood), [1, 1], seed=wood, extras=rates(wood)) for wood in (60, 90)]
+    assert [list(row.values())[2:] for row in tables(*runs)["achievements"]] == [
+        ["collect_wood", "2", "75", "60", "90"],
+        ["collect_diamond", "2", "0", "0", "0"],
+    ]
+    assert {path.suffix for path in (tmp_path / "out").glob("achievements.*")} == {".csv", ".pdf", ".png"}
+
+
+def test_user_text_stays_text(tmp_path, tables):
+    name = r"=1+1 $\nonsense{$"  # a formula, and mathtext that would not parse
+    (row,) = tables(write_run(tmp_path / "a", [-5, -5], exp_name=name))["table"]
+    assert (row["label"], row[f"final {RETURN}"]) == (f"'{name}", "-5")
+    figure, _ = plot.plot_curves(
+        plot.group_runs(plot.find_runs([write_run(tmp_path / "b", [1], exp_name="_hidden")])), RETURN, "steps", 10
+    )
+    assert [text.get_text() for text in figure.axes[0].get_legend().get_texts()] == ["_hidden (1 seed)"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("a --metric charts/episodic_retrun", f"The nearest are: {RETURN}"),
+        ("a --points 0", "--points must be at least 2"),
+        ("a missing", "missing holds no run"),
+        ("a --output plots/table.csv", "cannot be written"),
+    ],
+)
+def test_bad_input_changes_no_file(tmp_path, monkeypatch, flags, message):
+    monkeypatch.chdir(tmp_path)
+    write_run(tmp_path / "a", [1])
+    (tmp_path / "plots").mkdir()
+    (tmp_path / "plots/table.csv").write_text("old")
+    with pytest.raises(ValueError, match=message):
+        plot.main(flags.split())
+    assert {path.name: path.read_text() for path in (tmp_path / "plots").iterdir()} == {"table.csv": "old"}
