@@ -295,10 +295,8 @@ def sample_noise(args: Args, agent: Agent, key: Array) -> Noise:
 def perturb(agent: Agent, noise: Noise, scale: Array) -> Agent:
     """The member at agent + scale * noise. Only vectors are added up; matrices stay `Perturbed`."""
     weights, structure = jax.tree.flatten(agent)
-    moved = zip(weights, noise, strict=True)
-    return jax.tree.unflatten(
-        structure, [Perturbed(w, e, scale) if w.ndim == 2 else w + scale * e[0] for w, e in moved]
-    )
+    moved = [Perturbed(w, e, scale) if w.ndim == 2 else w + scale * e[0] for w, e in zip(weights, noise, strict=True)]
+    return jax.tree.unflatten(structure, moved)
 
 
 def centered_ranks(fitness: Array) -> Array:
@@ -638,11 +636,11 @@ def transition(env: Any, params: Any, key: Array, state: Any, action: Any) -> tu
     """One step with no reset -> obs, state, reward, terminated, truncated, info."""
     from gymnax.environments.environment import Environment
 
-    if hasattr(params, "max_timesteps") and not isinstance(env, Environment):  # Craftax calls a timeout death
+    if type(env).__module__.startswith("craftax."):  # it calls a timeout death, so we keep the time
         obs, state, reward, done, info = env.step_env(key, state, action, params.replace(max_timesteps=2**31 - 1))
-        truncated = state.timestep >= params.max_timesteps
-        info = {name: 100.0 * state.achievements[i] for i, name in enumerate(info) if "/" in name}
-        return obs, state, reward, done, truncated, info
+        achievements = importlib.import_module(type(env).__module__.split(".envs.")[0] + ".constants").Achievement
+        info = {f"Achievements/{each.name.lower()}": 100.0 * state.achievements[each.value] for each in achievements}
+        return obs, state, reward, done, state.timestep >= params.max_timesteps, info
     if getattr(type(env), "step", None) is Environment.step:
         obs, state, reward, terminated, info = env.step_env(key, state, action, params)
         return obs, state, reward, terminated, env.is_truncated(state, params), info

@@ -696,11 +696,11 @@ def transition(env: Any, params: Any, key: Array, state: Any, action: Any) -> tu
     """One step with no reset -> obs, state, reward, terminated, truncated, info."""
     from gymnax.environments.environment import Environment
 
-    if hasattr(params, "max_timesteps") and not isinstance(env, Environment):  # Craftax calls a timeout death
+    if type(env).__module__.startswith("craftax."):  # it calls a timeout death, so we keep the time
         obs, state, reward, done, info = env.step_env(key, state, action, params.replace(max_timesteps=2**31 - 1))
-        truncated = state.timestep >= params.max_timesteps
-        info = {name: 100.0 * state.achievements[i] for i, name in enumerate(info) if "/" in name}
-        return obs, state, reward, done, truncated, info
+        achievements = importlib.import_module(type(env).__module__.split(".envs.")[0] + ".constants").Achievement
+        info = {f"Achievements/{each.name.lower()}": 100.0 * state.achievements[each.value] for each in achievements}
+        return obs, state, reward, done, state.timestep >= params.max_timesteps, info
     if getattr(type(env), "step", None) is Environment.step:
         obs, state, reward, terminated, info = env.step_env(key, state, action, params)
         return obs, state, reward, terminated, env.is_truncated(state, params), info
