@@ -131,7 +131,8 @@ def preset(env_id: str) -> Args:
         case "ssl":
             return replace(control, total_timesteps=2e7, ent_coef=3e-4)
         case "gymnax" if plain(env_id) == "pendulumv1":
-            return replace(args, gamma=0.95, ent_coef=1e-3, norm_obs=True, norm_reward=True)
+            args = replace(args, num_steps=16, update_epochs=2, gamma=0.95, ent_coef=3e-3)
+            return replace(args, norm_obs=True, norm_reward=True)
     return args
 
 

@@ -24,6 +24,7 @@ class Task:
 
 
 CHAIN, LENGTH_30, OWN = "MemoryChain-bsuite", "--env-kwargs memory_length 30", "benchmark.memory_tasks"
+MASKED = "--total-timesteps 3e5 --norm-obs --norm-reward --trxl-memory-length 4 --trxl-gate-bias 0"
 MINATAR = {"Breakout": (28, "70"), "Asterix": (15, "18"), "Freeway": (58, "62"), "SpaceInvaders": (131, "190")}
 BRAX = {"ant": (5000, "7091"), "halfcheetah": (4000, "5137"), "hopper": (1400, "2504"), "humanoid": (5000, "8635")}
 SSL = {"GoToPose": 0.95, "Intercept": 0.8, "Shoot": 0.8, "BallPlacement": 0.8}
@@ -54,7 +55,7 @@ SUITES = {
         Task(ES, CHAIN, f"{LENGTH_30} --network lstm", at_least=0.95, metric=CENTRE),
         Task(ES, CHAIN, f"{LENGTH_30} --eval-size 128", at_most=0.15, metric=CENTRE),
         Task(TRXL, f"{OWN}:proof_of_memory", "--total-timesteps 2e5", at_least=0.95, metric=SUCCESS),
-        Task(TRXL, f"{OWN}:masked_cartpole", at_least=190),
+        Task(TRXL, f"{OWN}:masked_cartpole", MASKED, at_least=190),
         Task(TRXL, f"{OWN}:minigrid_memory", "--total-timesteps 2e6", at_least=0.9, metric=SUCCESS),
     ],
     "brax": [
