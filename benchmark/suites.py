@@ -59,7 +59,7 @@ SUITES = {
         Task(TRXL, f"{OWN}:minigrid_memory", "--total-timesteps 2e6", at_least=0.9, metric=SUCCESS),
     ],
     "brax": [
-        Task(PPO, "brax/inverted_pendulum", "--total-timesteps 2e6 --hidden-size 64", at_least=950),
+        Task(PPO, "brax/inverted_pendulum", "--total-timesteps 6e5 --num-envs 32 --num-steps 64 --hidden-size 64", at_least=950),
         Task(
             ES,
             "brax/inverted_pendulum",

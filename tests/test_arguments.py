@@ -1,0 +1,119 @@
+"""The command line: what it accepts, what it refuses, and that every flag does something."""
+
+import dataclasses
+import os
+import typing
+
+import jax
+import pytest
+from helpers import kind, tiny, tiny_flags
+from jax.extend.core import jaxprs_in_params
+
+KEY = jax.random.key(0)
+
+
+def refusal(script, capsys, flags):
+    with pytest.raises(SystemExit) as stop:
+        script.main(tiny_flags(script, flags))
+    assert stop.value.code == 2 and not os.listdir(), "refused before a run directory is made"
+    return capsys.readouterr().err
+
+
+REFUSED = {
+    "ppo": {"--num-envs 6 --num-steps 1 --num-minibatches 4": ["--num-envs 6", "--num-minibatches", "try 8"]},
+    "trxl": {
+        "--num-envs 6 --num-minibatches 4": ["--num-envs 6", "--num-minibatches", "try 8"],
+        "--trxl-grad-window 3": ["--num-steps 8", "--trxl-grad-window", "try 9"],
+        "--trxl-num-heads 3": ["--trxl-dim 8", "--trxl-num-heads", "try 9"],
+    },
+    "impala": {
+        "--num-envs 6 --num-minibatches 4": ["--num-envs 6", "--num-minibatches", "try 8"],
+        "--env-id toy_envs:mixed --policy-obs-key x": ["--policy-obs-key x", "image, number"],
+        "--actor-lag -1": ["--actor-lag", "from 0"],
+    },
+    "es": {"--pop-size 15": ["--pop-size 15", "try 16"], "--network rnn": ["--network rnn", "lstm"]},
+}
+
+
+def test_bad_values_are_refused_with_one_that_works(script, capsys):
+    cases = REFUSED[kind(script)] | {"--learning-rate nan": ["--learning-rate"], "--seed -1": ["--seed", "from 0"]}
+    cases |= {"--distributed": ["--run-dir"], "--init-from nowhere": ["no policy", "nowhere"]}
+    if kind(script) != "es":
+        cases["--total-timesteps 63"] = ["--total-timesteps", "at least 64"]
+    for flags, words in cases.items():
+        message = refusal(script, capsys, flags)
+        assert all(word in message for word in words), message
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"), [("CartPol-v1", "CartPole-v1"), ("crafax", "Craftax-Symbolic-v1"), ("ssl/Shot", "ssl/Shoot")]
+)
+def test_a_near_miss_names_the_nearest_id(one_script, capsys, typed, meant):
+    assert f"The nearest are: {meant}" in refusal(one_script, capsys, f"--env-id {typed}")
+
+
+def test_case_and_underscores_do_not_matter(gradient_script):
+    script = gradient_script
+    args, _ = script.set_up(script.parse_args(["--env_id", "cartpole_v1", "--total_timesteps", "1e6"]))
+    assert (args.env_id, args.total_timesteps) == ("CartPole-v1", 1_000_000)
+    args = script.parse_args(["--env-id=Craftax", "--total-timesteps", "2_000_000"])
+    assert args == dataclasses.replace(script.preset("craftax"), env_id="Craftax", total_timesteps=2e6)
+
+
+def test_a_flag_wins_over_the_preset_even_at_the_default_value(script):
+    default = script.Args().learning_rate
+    assert script.preset("brax/ant").env_id == "brax/ant" and script.preset("brax/ant") != script.Args("brax/ant")
+    assert script.parse_args(["--env-id", "brax/ant", "--learning-rate", str(default)]).learning_rate == default
+
+
+def test_craftax_alone_is_the_published_recipe(trxl):
+    args, env = trxl.set_up(trxl.parse_args(["--env-id", "craftax"]))
+    recipe = "num_envs num_steps total_timesteps update_epochs num_minibatches learning_rate gamma gae_lambda ent_coef"
+    assert [getattr(args, name) for name in recipe.split()] == [1024, 128, 1e9, 4, 8, 2e-4, 0.999, 0.8, 0.002]
+    agent = jax.eval_shape(lambda: trxl.Agent(args, env, trxl.nnx.Rngs(0)))
+    if hasattr(agent.memory, "layers"):
+        assert round(sum(x.size for x in jax.tree.leaves(agent)), -5) == 4_900_000
+
+
+def other_value(args, name, annotation):
+    value = getattr(args, name)
+    special = {"network": "gru", "policy_obs_key": "image", "value_obs_key": "image", "compute_dtype": "bfloat16"}
+    special |= {"anneal_steps": 128, "trxl_attention_dim": 4}
+    if name in special:
+        return special[name]
+    if typing.get_origin(annotation) is typing.Literal:
+        return next(choice for choice in typing.get_args(annotation) if choice != value)
+    if isinstance(value, bool):
+        return not value
+    if isinstance(value, tuple):
+        return (*value, 4)
+    return 2 * value or 2 if isinstance(value, int) else (value or 0.02) / 2
+
+
+def fingerprint(jaxpr):
+    """A traced program's operations, shapes and constants."""
+    found = []
+    for eqn in jaxpr.eqns:
+        found += [eqn.primitive.name, *(str(getattr(x, "val", "")) for x in eqn.invars), eqn.params.get("length")]
+        found += [(x.aval.shape, x.aval.dtype) for x in eqn.outvars]
+        found += [fingerprint(inner) for inner in jaxprs_in_params(eqn.params)]
+    return found
+
+
+def test_every_hyperparameter_changes_the_initial_state_or_the_update(script):
+    """The seed has a test of its own, and the length of an ES run is no part of a generation."""
+
+    def traced(args, env):
+        program = jax.make_jaxpr(lambda key: script.update(args, env, script.init(args, env, key)))(KEY)
+        return fingerprint(program.jaxpr), [x.tolist() for x in program.consts]
+
+    base, env = tiny(script, "--env-id toy_envs:mixed")
+    unchanged, idle, exempt = traced(base, env), [], ("env_id", "env_kwargs", "seed", "total_generations")
+    assert unchanged == traced(base, env)
+    transformer = kind(script) != "trxl" or hasattr(script.Memory(base, script.nnx.Rngs(0)), "layers")
+    for name, annotation in typing.get_type_hints(script.Args).items():
+        bookkeeping = script.MAY_CHANGE.fullmatch(name) and name != "compute_dtype"
+        if not bookkeeping and name not in exempt and (transformer or not name.startswith("trxl_")):
+            changed = dataclasses.replace(base, **{name: other_value(base, name, annotation)})
+            idle += [name] if traced(changed, env) == unchanged else []
+    assert not idle

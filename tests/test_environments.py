@@ -1,0 +1,155 @@
+"""The one interface that `make_env` puts on every library."""
+
+import importlib
+
+import gymnax
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from gymnax.wrappers import FlattenObservationWrapper
+
+KEY = jax.random.key(0)
+
+
+def idle(env):
+    return jnp.zeros(len(env.choices), jnp.int32) if env.choices else jnp.zeros(env.num_outputs)
+
+
+def endings(env, count):
+    """(terminated, done) at each of an episode's first steps."""
+    state, step, flags = jax.jit(env.reset)(KEY)[1], jax.jit(env.step), []
+    for _ in range(count):
+        _, state, _, terminated, done, _ = step(KEY, state, idle(env))
+        flags.append((bool(terminated), bool(done)))
+    return flags
+
+
+def flattened_pendulum():
+    env, params = gymnax.make("Pendulum-v1")
+    return FlattenObservationWrapper(env), params
+
+
+@pytest.mark.parametrize("env_id", ["Pendulum-v1", "test_environments:flattened_pendulum"])
+def test_a_time_limit_is_not_a_termination(one_script, env_id):
+    assert endings(one_script.make_env(env_id), 200) == [(False, False)] * 199 + [(False, True)]
+
+
+def test_death_on_the_last_step_is_a_termination(one_script):
+    assert endings(one_script.make_env("toy_envs:clock", {"die_at": 5}), 5)[-2:] == [(False, False), (True, True)]
+
+
+@pytest.mark.parametrize(("env_id", "package"), [("craftax", "craftax"), ("craftax-classic", "craftax_classic")])
+def test_craftax_reports_timeouts_deaths_and_achievements(one_script, env_id, package):
+    env = one_script.make_env(env_id, {"max_timesteps": 3})
+    step, (obs, state) = jax.jit(env.step), jax.jit(env.reset)(KEY)
+    assert env.obs_size == {"craftax": 8268, "craftax-classic": 1345}[env_id]
+    for t in (1, 2, 3):
+        assert set(np.unique(obs[: env.binary])) == {0, 1}
+        before, (obs, state, _, terminated, done, _) = state, step(KEY, state, idle(env))
+        assert (terminated, done) == (False, t == 3)
+    assert step(KEY, before.replace(player_health=before.player_health * 0 - 9), idle(env))[3]
+
+    achievements = importlib.import_module(f"craftax.{package}.constants").Achievement
+    assert len(env.extras) == len(achievements)
+    for achievement in achievements:
+        earned = before.replace(achievements=before.achievements.at[achievement.value].set(True))
+        extras = dict(zip(env.extras, step(KEY, earned, idle(env))[-1].tolist(), strict=True))
+        assert {name: x for name, x in extras.items() if x} == {f"Achievements/{achievement.name.lower()}": 100}
+
+
+def test_craftax_scores(one_script):
+    env = one_script.make_env("craftax-classic")
+    rates = [100.0] * 11 + [0.0] * 11
+    metrics = one_script.episode_means(env, 4 * jnp.array([1, 11, 200, *rates]))
+    assert metrics["charts/score"] == 50 and metrics["charts/crafter_score"] == pytest.approx(101**0.5 - 1)
+
+
+def test_brax_episodes_start_afresh_and_keep_their_final_observation(one_gradient_script):
+    script = one_gradient_script
+    env = script.make_env("brax/inverted_pendulum", {"max_steps_in_episode": 1, "backend": "spring"})
+    envs, pool, starts = jax.jit(script.reset_envs, static_argnums=0)(env, KEY[None]), script.Pool(None, 0), set()
+    step = jax.jit(script.step_envs, static_argnums=0)
+    for key in jax.random.split(KEY, 3):
+        starts.add(tuple(envs.obs[0].tolist()))
+        envs, pool, result = step(env, envs, pool, jnp.ones((1, 1)), key)
+        assert result.done[0] and not result.terminated[0]
+        assert result.final_obs[0, 2] > 0.1 > abs(envs.obs[0, 2])  # the pushed cart moves, and a new one rests
+    assert len(starts) == 3
+
+
+@pytest.mark.parametrize("backend", ["spring", "positional", "generalized", "mjx"])
+def test_every_brax_backend_traces(one_script, backend):
+    env = one_script.make_env("brax/hopper", {"backend": backend})
+    assert (env.obs_size, env.num_outputs, env.source[0].brax.backend) == (11, 3, backend)
+
+
+def test_every_gymnax_environment_gives_float_vectors(one_script):
+    for env_id in set(gymnax.registered_envs) - {"MNISTBandit-bsuite"}:  # that one downloads its data
+        env = one_script.make_env(env_id)
+        obs, state = jax.eval_shape(env.reset, KEY)
+        next_obs, next_state, reward, *_ = jax.eval_shape(env.step, KEY, state, idle(env))
+        assert obs == next_obs and state == next_state, env_id
+        assert (obs.shape, obs.dtype, reward.shape, reward.dtype) == ((env.obs_size,), "float32", (), "float32")
+
+
+def test_a_pool_hands_out_each_world_once_and_counts_reuse(one_gradient_script):
+    script, env = one_gradient_script, one_gradient_script.make_env("toy_envs:clock")
+    keys = jax.random.split(KEY, 16)
+    envs, pool = script.reset_envs(env, keys[:8]), script.Pool(script.reset_envs(env, keys[8:]), jnp.int32(0))
+    handed, restart = [], jax.jit(script.restart, static_argnums=0)
+    for rows, reused in [([], 0), ([5], 0), ([0, 7], 0), (range(8), 3)]:
+        done, before = np.isin(np.arange(8), rows), envs.state.label
+        envs, pool = restart(env, envs, pool, done, keys[:8])
+        assert (envs.state.label[~done] == before[~done]).all() and (envs.obs[:, 1] == envs.state.label).all()
+        assert script.episode_metrics(env, jnp.zeros((1, 3)), pool)["charts/reused_worlds"] == reused
+        handed += envs.state.label[done].tolist()
+    assert len(set(handed[:8])) == 8 and set(handed) == set(pool.worlds.state.label.tolist())
+
+
+def test_stored_observations_lose_nothing(one_gradient_script):
+    env, random = one_gradient_script.make_env("craftax-classic"), np.random.default_rng(0)
+    obs = np.float32(np.hstack([random.random((3, env.binary)) < 0.1, random.random((3, env.obs_size - env.binary))]))
+    assert (one_gradient_script.unpack(env, one_gradient_script.pack(env, obs)) == obs).all()
+
+
+def test_a_reward_of_shape_one_does_not_broadcast(one_script):
+    env, keys = one_script.make_env("toy_envs:column_reward"), jax.random.split(KEY, 3)
+    assert jax.vmap(env.step)(keys, jax.vmap(env.reset)(keys)[1], jnp.zeros((3, 1), int))[2].shape == (3,)
+
+
+def test_actions_span_uneven_bounds_and_never_leave_them(one_script):
+    decode = one_script.make_env("toy_envs:bounded").decode
+    decoded = [decode(jnp.full(2, x)).tolist() for x in (-9.0, -1.0, 0.0, 1.0, 9.0)]
+    assert decoded == [[1, -5], [1, -5], [2, -4.5], [3, -4], [3, -4]]
+
+
+def test_integers_are_one_hot_and_pixels_are_scaled(one_script):
+    env = one_script.make_env("toy_envs:mixed")
+    assert env.parts == {"image": (0, (4, 4, 3)), "number": (48, (2,))} and env.choices == (2, 3)
+    assert env.encode({"number": 1, "image": np.full((4, 4, 3), 255, np.uint8)}).tolist() == [1] * 48 + [0, 1]
+
+
+def test_options_reach_the_constructor_and_the_parameters(one_script):
+    env = one_script.make_env("MemoryChain-bsuite", {"num_bits": 3, "memory_length": 7})
+    assert env.obs_size == 5 and endings(env, 8)[-2:] == [(False, False), (True, True)]
+
+
+@pytest.mark.parametrize(
+    ("env_id", "options", "message"),
+    [
+        ("toy_envs:vector_reward", {}, r"reward must be one number, but has shape \(2,\)"),
+        ("toy_envs:wrong_shape", {}, r"observation has shape \(2,\), but its space says \(3,\)"),
+        ("toy_envs:no_params", {}, r"must return \(env, params\)"),
+        ("toy_envs:untraceable", {}, "TracerBoolConversionError"),
+        ("toy_envs:absent", {}, "no attribute 'absent'"),
+        ("absent:factory", {}, "No module named 'absent'"),
+        ("CartPole-v1", {"gravty": 1}, "gravty is unknown.*gravity"),
+        ("CartPole-v1", {"gravity": "low"}, "gravity takes a value like 9.8"),
+        ("brax/ant", {"gravty": 1}, "gravty"),
+        ("ssl/Shoot", {"delay_steps": -1}, "delay_steps"),
+    ],
+)
+def test_a_faulty_environment_is_explained(one_script, env_id, options, message):
+    with pytest.raises(one_script.UsageError, match=message):
+        one_script.make_env(env_id, options)

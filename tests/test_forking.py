@@ -1,0 +1,39 @@
+"""docs/forking.md, followed as it is written."""
+
+import re
+import shlex
+from pathlib import Path
+
+from common import load_script, read_run
+from helpers import ROOT, finish, launch
+
+PAGE = (ROOT / "docs/forking.md").read_text()
+LSTM, METRIC, DEBUG = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
+
+
+def fork(metric=""):
+    source = (ROOT / "ppo_trxl_nnx.py").read_text()
+    source, count = re.subn(r"(?ms)^class Memory\(.*?(?=^# ---- )", lambda _: LSTM + "\n\n", source)
+    assert count == 1
+    Path("my_fork.py").write_text(source.replace('    metrics["steps"] =', metric + '    metrics["steps"] ='))
+
+
+def test_an_lstm_in_the_transformers_place_learns_memory_chain(optimised):
+    fork(METRIC)
+    load_script("my_fork.py").main(shlex.split(re.search("python my_fork.py (--env-id MemoryChain.*)", PAGE)[1]))
+    run = read_run(*Path("runs").iterdir())
+    assert run.final() >= 0.95 and max(row["losses/first_log_ratio"] for row in run.rows) < 1e-4
+    assert 0.9 / 32 < run.rows[-1]["charts/reward_mean"] < 1 / 25
+
+
+def test_an_update_runs_without_jit():
+    fork()
+    assert float(finish(launch("-c", DEBUG)).splitlines()[-1]) < 1e-5
+
+
+def test_the_tests_can_be_pointed_at_a_fork_and_catch_its_fault():
+    fork()
+    command = "-m", "pytest", "-p", "no:cacheprovider", ROOT / "tests/test_transformer.py", "--script=my_fork.py"
+    Path("my_fork.py").write_text(Path("my_fork.py").read_text().replace("None] == 0, 0, cache", "None] < 0, 0, cache"))
+    output = finish(launch(*command, "-k", "neither_a_reset or plain"), status=1)
+    assert "1 failed, 4 skipped" in output and "neither_a_reset_nor_environments[my_fork]" in output

@@ -1,0 +1,58 @@
+"""IMPALA's loss, its stale actors, and its two observations."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import arrays, initial_state, jitter, tiny
+
+KEY = jax.random.key(0)
+
+
+def gradients(impala, flags, change=lambda steps: steps):
+    args, env = tiny(impala, flags)
+    state = initial_state(impala, args, env)
+    steps = change(jax.jit(partial(impala.rollout, args, env))(state, KEY)[1])
+    return jax.jit(lambda agent: impala.gradients(agent, args, env, state, (steps, KEY)))(jitter(state.policy.agent))
+
+
+def test_no_gradient_flows_through_the_targets(impala):
+    grads, _ = gradients(impala, "--env-id toy_envs:clock --vf-coef 0")
+    assert not any(x.any() for x in arrays(grads.critic)) and all(x.any() for x in arrays(grads.actor))
+
+
+def test_saturated_actions_keep_the_loss_finite(impala):
+    saturate = lambda steps: steps._replace(action=jnp.sign(steps.action) * 20)
+    assert all(np.isfinite(x).all() for x in arrays(gradients(impala, "--env-id Pendulum-v1", saturate)))
+
+
+def test_the_entropy_is_that_of_the_squashed_action(impala):
+    actor = initial_state(impala, *tiny(impala, "--env-id Pendulum-v1")).policy.agent.actor
+    actions = actor(jnp.zeros((200_000, 3)))
+    density, edges = np.histogram(np.tanh(actions.sample(seed=KEY)), 100, (-1, 1), density=True)
+    measured = -(density * np.log(density + 1e-12) * np.diff(edges)).sum()
+    assert actor.entropy(actions, KEY).mean() == pytest.approx(measured, abs=0.01)
+
+
+@pytest.mark.parametrize("lag", [0, 2])
+def test_actors_use_the_weights_of_lag_updates_ago(impala, lag):
+    args, env = tiny(impala, f"--actor-lag {lag} --no-norm-obs --learning-rate 0.05", updates=9)
+    state, update, actors = initial_state(impala, args, env), jax.jit(partial(impala.update, args, env)), []
+    rollout = jax.jit(partial(impala.rollout, args, env))
+    for done in range(5):
+        actors.append(state.policy.agent.actor)
+        before, (state, _) = state, update(state)
+        steps = rollout(before._replace(history=state.history), KEY)[1]
+        log_probs = [actor(impala.unpack(env, steps.obs)).log_prob(steps.action) for actor in actors]
+        matching = [i for i, x in enumerate(log_probs) if np.allclose(x, steps.log_prob, atol=1e-6)]
+        assert matching == [max(done - lag, 0)]
+
+
+def test_the_actor_does_not_see_the_critics_observation(impala):
+    args, env = tiny(impala, "--env-id toy_envs:mixed --policy-obs-key number --value-obs-key image")
+    agent, obs = jitter(initial_state(impala, args, env).policy.agent), jnp.ones(env.obs_size)
+    seen_by_actor = jax.grad(lambda x: agent.actor(x).entropy())(obs) != 0
+    seen_by_critic = jax.grad(lambda x: agent.critic(x)[0])(obs) != 0
+    assert seen_by_actor.tolist() == [False] * 48 + [True] * 2 == (~seen_by_critic).tolist()

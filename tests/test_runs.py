@@ -1,0 +1,231 @@
+"""The run directory: resuming, faults, and what can be read back."""
+
+import errno
+import json
+import os
+import shutil
+from pathlib import Path
+
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+import pytest
+from helpers import assert_trees_close, finish, kind, launch, rows, tiny, tiny_flags, train, weights
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+SAVE_ALWAYS = "--checkpoint-minutes 0"
+
+
+def checkpoint(run_dir, step):
+    with ocp.CheckpointManager(Path(run_dir, "checkpoints").resolve()) as manager:
+        return manager.restore(step, args=ocp.args.Composite(state=ocp.args.StandardRestore()))["state"]
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+@pytest.fixture(scope="module")
+def trained(one_script, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("trained")
+    train(one_script, folder / "whole")
+    train(one_script, folder / "part", f"{SAVE_ALWAYS} --stop-after-updates 3")
+    return folder
+
+
+@pytest.fixture
+def copies(trained):
+    """`whole`, a run of four updates, and `part`, the same run stopped after three."""
+    shutil.copytree(trained, ".", dirs_exist_ok=True)
+
+
+def test_two_updates_and_two_more_equal_four_with_one_trace_each(script, monkeypatch):
+    traces, update = [], script.update
+    monkeypatch.setattr(script, "update", lambda *inputs: traces.append(1) or update(*inputs))
+    whole = train(script, "whole", "--eval-episodes 3")
+    assert "eval/episodic_return" not in train(script, "parts", "--eval-episodes 3 --stop-after-updates 2")
+    assert len(rows("parts")) == 2 and not Path("parts/result.json").exists()
+    parts = train(script, "parts", "--eval-episodes 3")
+    assert rows("parts") == rows("whole") and len(rows("whole")) == 4 and len(traces) == 3
+    assert_trees_close(checkpoint("parts", 4), checkpoint("whole", 4))
+    assert parts == json.loads(Path("parts/result.json").read_text()) == whole | {"wall_time": parts["wall_time"]}
+    assert whole["eval/episodes"] == 3 and {"eval/episodic_return", "eval/episodic_return_std"} < whole.keys()
+    if kind(script) != "es":
+        rates = [row["charts/learning_rate"] / script.Args().learning_rate for row in rows("parts")]
+        assert rates == pytest.approx([1, 0.75, 0.5, 0.25])
+
+
+def test_a_finished_run_is_left_alone(one_script, copies):
+    before = contents("whole")
+    assert train(one_script, "whole") == json.loads(Path("whole/result.json").read_text())
+    assert contents("whole") == before
+    assert sorted(os.listdir("whole/checkpoints")) == ["3", "4"]
+
+
+def test_changed_hyperparameters_are_refused(one_script, copies):
+    before = contents("part")
+    with pytest.raises(one_script.UsageError, match=r"--seed 1 \(not 5\), --learning-rate .* \(not 0.5\)"):
+        train(one_script, "part", "--learning-rate 0.5 --seed 5")
+    assert contents("part") == before
+
+
+def test_a_changed_script_is_warned_of_and_kept(one_script, copies, capsys):
+    Path("part/script.py").write_text("# older")
+    train(one_script, "part")
+    assert "the script has changed" in capsys.readouterr().out
+    assert [path.read_text() for path in Path("part").glob("script.until-*.py")] == ["# older"]
+
+
+def test_a_newer_format_is_refused(one_script, copies):
+    config = Path("part/config.json")
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"format_version": 99}))
+    with pytest.raises(one_script.UsageError, match="format 99"):
+        train(one_script, "part")
+
+
+def test_a_damaged_checkpoint_falls_back_to_the_one_before(one_script, copies, capsys):
+    for path in contents("part/checkpoints/3"):
+        path.write_bytes(path.read_bytes()[:20])
+    train(one_script, "part")
+    assert "Checkpoint 3 is damaged" in (output := capsys.readouterr().out) and "Resuming after update 2" in output
+    assert rows("part") == rows("whole")
+    assert_trees_close(weights("part"), weights("whole"))
+
+
+def test_no_readable_checkpoint_is_an_error_that_destroys_nothing(one_script, copies):
+    for path in contents("part/checkpoints"):
+        path.write_bytes(b"")
+    with pytest.raises(one_script.RunError, match="no checkpoint"):
+        train(one_script, "part")
+    assert len(rows("part")) == 3 and weights("part")
+
+
+def test_an_unfinished_save_and_a_half_written_row_are_dropped(one_script, copies):
+    shutil.copytree("part/checkpoints/3", "part/checkpoints/4.orbax-checkpoint-tmp")
+    with open("part/metrics.jsonl", "a") as log:
+        log.write('{"global_step": 1}\n{"global_st')
+    train(one_script, "part")
+    assert rows("part") == rows("whole")
+
+
+def test_a_full_disk_loses_nothing(one_script, copies, monkeypatch):
+    def full(_):
+        if Path("part/policies/.partial").exists():
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    before = weights("part")
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
+        patch.setattr(os, "fsync", full)
+        train(one_script, "part")
+    assert_trees_close(weights("part"), before)
+    train(one_script, "part")
+    assert rows("part") == rows("whole")
+
+
+def test_a_nan_ends_the_run_and_keeps_the_last_good_checkpoint(gradient_script, capsys):
+    flags = f"--env-id toy_envs:clock --env-kwargs nan_at 20 max_steps_in_episode 99 {SAVE_ALWAYS} --run-dir run"
+    with pytest.raises(SystemExit) as stop:
+        gradient_script.main(tiny_flags(gradient_script, flags))
+    message = capsys.readouterr().err
+    assert stop.value.code == 1 and "reward" in message and "step 192" in message
+    assert sorted(os.listdir("run/checkpoints")) == ["1", "2"] and len(rows("run")) == 2
+    assert all(np.isfinite(x).all() for x in weights("run").values())
+
+
+def test_es_stops_when_every_member_is_nan(es):
+    with pytest.raises(es.RunError, match="every member's return at update 1"):
+        train(es, "run", "--env-id toy_envs:clock --env-kwargs nan_at 2")
+
+
+def test_a_folder_with_other_files_is_never_used(one_script):
+    Path("thesis.tex").write_text("mine")
+    for run_dir in (".", "thesis.tex"):
+        with pytest.raises(one_script.UsageError, match="holds other files"):
+            train(one_script, run_dir)
+    assert contents(".") == {Path("thesis.tex"): b"mine"}
+
+
+def test_runs_never_share_a_directory(one_script):
+    args = one_script.Args(env_id="brax/ant", exp_name="../up $(x)")
+    with one_script.claim_run_dir(args) as first, one_script.claim_run_dir(args) as second:
+        assert first != second and first.parent == second.parent == Path("runs").resolve()
+        with pytest.raises(one_script.UsageError, match="another process is writing"):
+            train(one_script, first)
+
+
+def test_init_from_takes_the_policy_and_refuses_another_network(one_script, copies):
+    train(one_script, "next", "--init-from whole --seed 9 --learning-rate 0")
+    agent = lambda run: {name: x for name, x in weights(run).items() if name.startswith("agent")}
+    assert_trees_close(agent("next"), agent("whole"))
+    assert weights("next")["obs_stats.count"] > weights("whole")["obs_stats.count"]
+    with pytest.raises(one_script.UsageError, match="another network"):
+        train(one_script, "other", "--init-from whole --env-id Acrobot-v1")
+
+
+def test_a_new_process_acts_as_training_did_on_one_raw_observation(script):
+    train(script, "run")  # on observations near 100
+    args, env = tiny(script)
+    policy = script.with_leaves(script.build(args, env)[0].eval_shape(jax.random.key(0)), checkpoint("run", 4)).policy
+    assert policy.obs_stats.mean.shape == (2,) and policy.obs_stats.mean.min() > 100
+    episode, key, expected = [[100 + t, 100.5] for t in range(5)], jax.random.key(0), []
+    memory, act = policy.begin(8, key), jax.jit(lambda *inputs: policy.act(*inputs, key, True))
+    for age, obs in enumerate(episode):
+        memory, action = act(memory, np.float32([obs] * 8), np.full(8, age))
+        expected.append(env.decode(action[7]))
+    code = f"""
+import json, script
+act = script.load_policy('.')
+print(json.dumps([act(obs, first=obs[0] == 100).tolist() for obs in {episode} * 2]))"""
+    os.chdir("run")
+    np.testing.assert_allclose(json.loads(finish(launch("-c", code)).splitlines()[-1]), expected * 2, atol=1e-5)
+    assert np.ptp(expected, axis=0).max() > 1e-4
+
+
+def test_evaluation_plays_one_whole_episode_in_each_environment(one_script):
+    log = train(one_script, "run", "--env-id toy_envs:clock --eval-episodes 300 --eval-interval 2")
+    assert (log["eval/episodes"], log["eval/episodic_return"], log["eval/episodic_return_std"]) == (300, 5, 0)
+    assert [row.get("eval/episodic_length") for row in rows("run")] == [None, 5, None, 5]
+
+
+def test_tensorboard_has_each_row_once(one_script, copies):
+    shutil.rmtree("part/checkpoints/3")
+    train(one_script, "part")
+    events = EventAccumulator("part").Reload().Scalars("charts/episodes")
+    assert [(e.step, e.value) for e in events] == [(r["global_step"], r["charts/episodes"]) for r in rows("whole")]
+
+
+def test_wandb_gets_the_config_the_rows_and_the_policy_under_one_id(one_script, monkeypatch):
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    for name in ("DATA", "CACHE", "CONFIG"):
+        monkeypatch.setenv(f"WANDB_{name}_DIR", os.getcwd())
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    for stop in (2, 4):
+        finish(
+            launch(one_script.__file__, *tiny_flags(one_script, f"--track --run-dir run --stop-after-updates {stop}"))
+        )
+    records = [
+        Record.FromString(x) for path in sorted(Path("run").glob("wandb/offline*/*.wandb")) for x in blocks(path)
+    ]
+    runs = [record.run for record in records if record.HasField("run")]
+    assert {run.run_id for run in runs} == {one_script.read_config("run")["run_id"]}
+    assert {"env_id", "exp_name"} < {item.key for item in runs[0].config.update}
+    items = [item for record in records for item in record.history.item]
+    steps = [int(item.value_json) for item in items if "global_step" in (item.key, *item.nested_key)]
+    assert steps == [row["global_step"] for row in rows("run")]
+    assert [record.artifact.type for record in records if record.HasField("artifact")] == ["model"]
+
+
+def blocks(path):
+    """The records of a W&B transaction log, which has LevelDB's framing after a 7-byte header."""
+    data, at, record = path.read_bytes(), 7, b""
+    while at + 7 <= len(data):
+        if (left := 32768 - at % 32768) < 7:
+            at += left
+            continue
+        size, part = int.from_bytes(data[at + 4 : at + 6], "little"), data[at + 6]
+        record, at = record + data[at + 7 : at + 7 + size], at + 7 + size
+        if part in (1, 4):  # whole, or the last piece
+            yield record
+            record = b""

@@ -1,0 +1,116 @@
+"""What one update computes and reports."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import arrays, assert_trees_close, initial_state, jitter, kind, rows, tiny, train
+from numpy.testing import assert_allclose
+
+ENVS = {}  # shared by the scripts, so that each is traced once
+
+
+def first_rollout(script, args, env):
+    state = initial_state(script, args, env)
+    state = state._replace(policy=state.policy._replace(agent=jitter(state.policy.agent)))
+    return state, jax.jit(partial(script.rollout, args, env))(state, jax.random.key(0))
+
+
+@pytest.mark.parametrize(("flags", "terminated"), [("", False), ("--no-bootstrap-timeouts", True)])
+def test_a_rollout_bootstraps_time_limits_unless_told_not_to(gradient_script, flags, terminated):
+    args, env = tiny(gradient_script, f"--env-id toy_envs:clock {flags}")
+    state, (_, steps, next_value, *_) = first_rollout(gradient_script, args, env)
+    obs = gradient_script.unpack(env, steps.obs)
+    assert obs[:, 0, 0].tolist() == [0, 1, 2, 3, 4, 0, 1, 2] and ((np.arange(8) == 4) == steps.done.T).all()
+    assert (steps.terminated == (steps.done & terminated)).all()
+    final_obs = obs[4].at[:, 0].set(5)
+    if kind(gradient_script) == "impala":
+        assert (gradient_script.unpack(env, steps.next_obs)[4] == final_obs).all()
+    if kind(gradient_script) == "ppo" and not terminated:
+        assert_allclose(next_value[4], state.policy.agent.value(final_obs), atol=1e-6)
+        assert_allclose(next_value[:4], steps.value[1:5], atol=1e-6)
+
+
+def test_schedule_episodes_and_first_ratio_on_pendulum(gradient_script):
+    """One environment with one action dimension. Its first episode ends in update 25."""
+    flags = "--env-id Pendulum-v1 --num-envs 1 --num-minibatches 1 --learning-rate 1e-3 --total-timesteps 208"
+    train(gradient_script, "run", flags + " --trxl-num-heads 1" * (kind(gradient_script) == "trxl"))
+    log = rows("run")
+    assert [row["global_step"] for row in log] == list(range(8, 209, 8))
+    assert [row["charts/episodes"] for row in log] == [0] * 24 + [1, 0]
+    assert ["charts/episodic_return" in row for row in log] == [False] * 24 + [True, False]
+    assert log[24]["charts/episodic_length"] == 200 and -2000 < log[24]["charts/episodic_return"] < -500  # raw
+    assert_allclose([row["charts/learning_rate"] for row in log], 1e-3 * (1 - np.arange(26) / 26), rtol=1e-5)
+    assert max(row.get("losses/first_log_ratio", 0) for row in log) < 1e-5
+
+
+def test_polynomial_schedules(trxl):
+    args, _ = tiny(trxl, "--anneal-steps 128 --anneal-power 2")
+    assert [trxl.anneal(args, 5.0, 1.0, jnp.int32(u)) for u in range(4)] == [5, 2, 1, 1]
+
+
+def test_the_ppo_loss_has_its_worked_value(ppo):
+    flags = "--env-id toy_envs:clock --clip-vloss --no-norm-adv --clip-coef 0.2 --vf-coef 0.5 --ent-coef 0.1"
+    args, env = tiny(ppo, flags)
+    state, (_, steps, *rest) = first_rollout(ppo, args, env)
+    uniform = jax.tree.map(jnp.zeros_like, state.policy.agent)  # two equal logits, and a value of 0
+    ratio, advantage = jnp.tile(jnp.array([[2.0, 2, 0.5, 0.5], [1, -1, 1, -1]])[:, None], (1, 8, 2))
+    steps = steps._replace(log_prob=jnp.log(0.5 / ratio), value=jnp.ones((8, 8)))
+    batch = (
+        ppo.Batch(steps, advantage)
+        if kind(ppo) == "ppo"
+        else ppo.minibatch(args, steps, advantage, rest[1], jnp.arange(8))
+    )
+    loss, metrics = ppo.ppo_loss(uniform, args, env, state, batch)
+    policy_loss, value_loss = -(1.2 - 2 + 0.5 - 0.8) / 4, 0.5 * (2**2 + 0.8**2) / 2
+    assert loss == pytest.approx(policy_loss + 0.5 * value_loss - 0.1 * np.log(2))
+    assert metrics["losses/clipfrac"] == 1 and metrics["losses/approx_kl"] == pytest.approx(0.25)
+
+
+def test_target_kl_drops_the_remaining_epochs(ppo):
+    args, env = tiny(ppo, "--update-epochs 3 --target-kl 0")
+    state, _ = jax.jit(partial(ppo.update, args, env))(initial_state(ppo, args, env))
+    assert ppo.optax.tree.get(state.opt_state, "count") == args.num_minibatches
+
+
+def test_the_seed_decides_everything(script):
+    args, env = tiny(script)
+    init, update = script.build(args, env)
+    first, again, other = (update(init(jax.random.key(seed)))[0] for seed in (1, 1, 2))
+    assert_trees_close(first, again)
+    assert not np.array_equal(arrays(first.policy.agent)[-1], arrays(other.policy.agent)[-1])
+    assert not np.array_equal(first.policy.obs_stats.mean, other.policy.obs_stats.mean)
+
+
+def test_memory_does_not_grow_with_the_budget(gradient_script):
+    def compiled_bytes(budget):
+        init, update = gradient_script.build(*tiny(gradient_script, f"--total-timesteps {budget}"))
+        memory = update.lower(init.eval_shape(jax.random.key(0))).compile().memory_analysis()
+        return memory.argument_size_in_bytes, memory.output_size_in_bytes, memory.temp_size_in_bytes
+
+    assert compiled_bytes("256") == compiled_bytes("1e9")
+
+
+def test_steps_count_past_two_billion(one_script):
+    progress = one_script.Progress(16_383, 16_383 * 131_072)
+    assert one_script.make_row({"steps": jnp.int32(131_072)}, progress) == {"global_step": 2_147_483_648}
+
+
+@pytest.mark.parametrize("env_id", ["craftax-classic", "Breakout-MinAtar", "ssl/Reach", "brax/inverted_pendulum"])
+def test_every_preset_traces_and_keeps_the_shape_of_its_state(script, env_id):
+    if env_id not in ENVS:
+        ENVS[env_id] = script.make_env(env_id)
+    args, env = script.preset(env_id), ENVS[env_id]
+    script.check(args, env)
+    state = jax.eval_shape(partial(script.init, args, env), jax.random.key(0))
+    after, metrics = jax.eval_shape(partial(script.update, args, env), state)
+    assert jax.tree.leaves(after) == jax.tree.leaves(state) and metrics["charts/episodic_return"].shape == ()
+
+
+def test_bfloat16_keeps_float32_weights_and_losses(gradient_script):
+    args, env = tiny(gradient_script, "--compute-dtype bfloat16")
+    state = jax.eval_shape(partial(gradient_script.init, args, env), jax.random.key(0))
+    state, metrics = jax.eval_shape(partial(gradient_script.update, args, env), state)
+    assert not any(x.dtype == jnp.bfloat16 for x in jax.tree.leaves((state, metrics)))
