@@ -40,6 +40,7 @@ from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
+from unittest import mock
 
 import distrax
 import jax
@@ -709,7 +710,9 @@ def transition(env: Any, params: Any, key: Array, state: Any, action: Any) -> tu
     from gymnax.environments.environment import Environment
 
     if type(env).__module__.startswith("craftax."):  # it calls a timeout death, so we keep the time
-        obs, state, reward, done, info = env.step_env(key, state, action, params.replace(max_timesteps=2**31 - 1))
+        # Its many short loops leave a GPU waiting between kernels. Unrolled, training is 1.4 times as fast.
+        with mock.patch("jax.lax.scan", partial(jax.lax.scan, unroll=jax.default_backend() != "cpu")):
+            obs, state, reward, done, _ = env.step_env(key, state, action, params.replace(max_timesteps=2**31 - 1))
         achievements = importlib.import_module(type(env).__module__.split(".envs.")[0] + ".constants").Achievement
         info = {f"Achievements/{each.name.lower()}": 100.0 * state.achievements[each.value] for each in achievements}
         return obs, state, reward, done, state.timestep >= params.max_timesteps, info
@@ -788,7 +791,6 @@ MAY_CHANGE = re.compile(  # the flags that a resumed run may change
     "exp_name|run_dir|init_from|stop_after_updates|checkpoint_minutes|compute_dtype|eval_(episodes|interval|greedy)"
     "|track|wandb_.*|distributed|coordinator_address|num_processes|process_id"
 )
-GPU_OPTIONS: dict[str, Any] = {}
 
 
 class UsageError(ValueError):
@@ -1150,8 +1152,7 @@ def build(args: Args, env: Env) -> tuple[Any, Any]:
     sharded = jax.shard_map(
         partial(update, args, env), mesh=mesh, in_specs=(specs,), out_specs=(specs, jax.P()), check_vma=False
     )
-    options = GPU_OPTIONS if jax.default_backend() == "gpu" else None
-    jitted = jax.jit(sharded, out_shardings=(layout, None), donate_argnums=0, compiler_options=options)
+    jitted = jax.jit(sharded, out_shardings=(layout, None), donate_argnums=0)
     return jax.jit(partial(init, args, env), out_shardings=layout), jitted
 
 

@@ -64,7 +64,7 @@ def time_training(script: Any, args: Any, env: Any, repeats: int) -> tuple[Any, 
     }
 
 
-def time_environment(env: Any, state: Any, count: int, steps: int, repeats: int, jit: Callable) -> float:
+def time_environment(env: Any, state: Any, count: int, steps: int, repeats: int) -> float:
     """Seconds for `steps` steps of `count` environments with random actions and no resets."""
 
     def step(carry: tuple, key: jax.Array) -> tuple[tuple, jax.Array]:
@@ -76,21 +76,20 @@ def time_environment(env: Any, state: Any, count: int, steps: int, repeats: int,
         obs, state, reward, *_ = jax.vmap(env.step)(keys[1:], carry[1], action)
         return (obs, state), reward + carry[0].sum(-1)  # every output is used, so none is optimised away
 
-    run = jit(lambda start: jax.lax.scan(step, start, jax.random.split(jax.random.key(0), steps)))
+    run = jax.jit(lambda start: jax.lax.scan(step, start, jax.random.split(jax.random.key(0), steps)))
     return median_seconds(lambda: run(state), repeats)
 
 
 def time_parts(script: Any, args: Any, env: Any, state: Any, update_seconds: float, repeats: int) -> dict[str, float]:
     """The environment alone and, for the gradient scripts, how an update's time is split. On one device."""
-    key, options = jax.random.key(0), script.GPU_OPTIONS if jax.default_backend() == "gpu" else None
-    jit = lambda function: jax.jit(function, compiler_options=options)
+    key = jax.random.key(0)
     if not hasattr(script, "rollout"):
         start = jax.jit(jax.vmap(env.reset))(jax.random.split(key, args.pop_size))
-        seconds = time_environment(env, start, args.pop_size, 50, repeats, jit)
+        seconds = time_environment(env, start, args.pop_size, 50, repeats)
         return {"environment_steps_per_second": args.pop_size * 50 / seconds}
     envs = state.actors.envs
-    environment = time_environment(env, (envs.obs, envs.state), args.num_envs, args.num_steps, repeats, jit)
-    rollout = jit(lambda state: script.rollout(args, env, state, key))
+    environment = time_environment(env, (envs.obs, envs.state), args.num_envs, args.num_steps, repeats)
+    rollout = jax.jit(lambda state: script.rollout(args, env, state, key))
     rollout_seconds = median_seconds(lambda: rollout(state), repeats)
     return {
         "environment_steps_per_second": args.num_envs * args.num_steps / environment,

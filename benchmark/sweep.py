@@ -67,8 +67,7 @@ def sweep(script: Any, args: Any, count: int) -> None:
         options = ocp.CheckpointManagerOptions(max_to_keep=2, cleanup_tmp_directories=True)
         checkpoints = stack.enter_context(ocp.CheckpointManager(root / "checkpoints", options=options))
         state, shared = script.restore(checkpoints, init(keys))
-        compiler = script.GPU_OPTIONS if jax.default_backend() == "gpu" else None
-        update = jax.jit(jax.vmap(partial(script.update, args, env)), donate_argnums=0, compiler_options=compiler)
+        update = jax.jit(jax.vmap(partial(script.update, args, env)), donate_argnums=0)
         step = update.lower(state).compile()
         logs, progress = [stack.enter_context(open_log(run_dir, shared.updates)) for run_dir in run_dirs], []
         for run_dir in run_dirs:  # ES takes a different number of steps for each seed

@@ -87,17 +87,18 @@ def other_value(args, name, annotation):
         return not value
     if isinstance(value, tuple):
         return (*value, 4)
-    return 2 * value or 2 if isinstance(value, int) else (value or 0.02) / 2
+    return 2 * value or 2 if isinstance(value, int) else (value or 0.03) / 2
 
 
 def fingerprint(jaxpr):
-    """A traced program's operations, shapes and constants."""
-    found = []
+    """A traced program's operations, wiring, shapes and constants."""
+    found, numbers = [], {}
+    name = lambda x: str(x.val) if hasattr(x, "val") else numbers.setdefault(x, len(numbers))
     for eqn in jaxpr.eqns:
-        found += [eqn.primitive.name, *(str(getattr(x, "val", "")) for x in eqn.invars), eqn.params.get("length")]
-        found += [(x.aval.shape, x.aval.dtype) for x in eqn.outvars]
+        found += [eqn.primitive.name, *map(name, eqn.invars), eqn.params.get("length")]
+        found += [(name(x), x.aval.shape, x.aval.dtype) for x in eqn.outvars]
         found += [fingerprint(inner) for inner in jaxprs_in_params(eqn.params)]
-    return found
+    return [*found, *map(name, jaxpr.outvars)]
 
 
 def test_every_hyperparameter_changes_the_initial_state_or_the_update(script):

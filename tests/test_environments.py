@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from gymnax.wrappers import FlattenObservationWrapper
+from helpers import assert_trees_close
 
 KEY = jax.random.key(0)
 
@@ -56,6 +57,21 @@ def test_craftax_reports_timeouts_deaths_and_achievements(one_script, env_id, pa
         earned = before.replace(achievements=before.achievements.at[achievement.value].set(True))
         extras = dict(zip(env.extras, step(KEY, earned, idle(env))[-1].tolist(), strict=True))
         assert {name: x for name, x in extras.items() if x} == {f"Achievements/{achievement.name.lower()}": 100}
+
+
+def test_craftax_unrolled_for_a_gpu_follows_the_package_step_for_step(one_script, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(jax, "default_backend", lambda: "gpu")
+        env = one_script.make_env("craftax-classic")
+    package, params = env.source
+    ours, theirs = jax.jit(env.step), jax.jit(lambda *inputs: package.step_env(*inputs, params))
+    state = jax.jit(env.reset)(KEY)[1]
+    traces = [str(step.trace(KEY, state, action).jaxpr) for step, action in ((ours, idle(env)), (theirs, 0))]
+    assert traces[0].count("unroll=1\n") < traces[1].count("unroll=1\n")
+    for key, action in zip(jax.random.split(KEY, 200), np.random.default_rng(0).integers(17, size=200), strict=True):
+        expected, actual = theirs(key, state, action)[:4], ours(key, state, action[None])[:4]
+        assert_trees_close(actual, expected, 1e-6)
+        state = actual[1]
 
 
 def test_craftax_scores(one_script):

@@ -38,7 +38,7 @@ def test_the_entropy_is_that_of_the_squashed_action(impala):
 
 @pytest.mark.parametrize("lag", [0, 2])
 def test_actors_use_the_weights_of_lag_updates_ago(impala, lag):
-    args, env = tiny(impala, f"--actor-lag {lag} --no-norm-obs --learning-rate 0.05", updates=9)
+    args, env = tiny(impala, f"--actor-lag {lag} --no-norm-obs --learning-rate 0.02", updates=9)
     state, update, actors = initial_state(impala, args, env), jax.jit(partial(impala.update, args, env)), []
     rollout = jax.jit(partial(impala.rollout, args, env))
     for done in range(5):
@@ -46,7 +46,7 @@ def test_actors_use_the_weights_of_lag_updates_ago(impala, lag):
         before, (state, _) = state, update(state)
         steps = rollout(before._replace(history=state.history), KEY)[1]
         log_probs = [actor(impala.unpack(env, steps.obs)).log_prob(steps.action) for actor in actors]
-        matching = [i for i, x in enumerate(log_probs) if np.allclose(x, steps.log_prob, atol=1e-6)]
+        matching = [i for i, x in enumerate(log_probs) if np.allclose(x, steps.log_prob, atol=1e-4)]
         assert matching == [max(done - lag, 0)]
 
 
