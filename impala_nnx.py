@@ -125,7 +125,8 @@ def preset(env_id: str) -> Args:
             args = replace(args, vtrace_lambda=0.8, bootstrap_timeouts=False, ent_coef=0.003, compute_dtype="auto")
             return replace(args, actor_sizes=(512, 512, 512), critic_sizes=(512, 512, 512))
         case "minatar":
-            return replace(args, total_timesteps=1e7, num_envs=64, activation="relu", cnn=False)
+            args = replace(args, total_timesteps=1e7, num_envs=64, learning_rate=5e-3, ent_coef=0.06)
+            return replace(args, activation="relu", cnn=False)
         case "brax":
             args = replace(control, total_timesteps=5e7, num_envs=2048, learning_rate=1e-3, ent_coef=3e-4)
             return replace(args, actor_sizes=(256, 256), critic_sizes=(256, 256))

@@ -25,6 +25,11 @@ class Task:
 
 CHAIN, LENGTH_30, OWN = "MemoryChain-bsuite", "--env-kwargs memory_length 30", "benchmark.memory_tasks"
 MASKED = "--total-timesteps 3e5 --norm-obs --norm-reward --trxl-memory-length 4 --trxl-gate-bias 0"
+MINIGRID = (
+    "--total-timesteps 1e6 --no-anneal-lr --num-envs 64 --num-minibatches 8 --update-epochs 3 --gamma 0.995 "
+    "--ent-coef 0.02 --norm-obs --no-trxl-gating --trxl-dim 64 --trxl-num-heads 4 --trxl-memory-length 16 "
+    "--hidden-size 128"
+)
 MINATAR = {"Breakout": (28, "70"), "Asterix": (15, "18"), "Freeway": (58, "62"), "SpaceInvaders": (131, "190")}
 BRAX = {"ant": (5000, "7091"), "halfcheetah": (4000, "5137"), "hopper": (1400, "2504"), "humanoid": (5000, "8635")}
 SSL = {"GoToPose": 0.95, "Intercept": 0.8, "Shoot": 0.8, "BallPlacement": 0.8}
@@ -56,7 +61,7 @@ SUITES = {
         Task(ES, CHAIN, f"{LENGTH_30} --eval-size 128", at_most=0.15, metric=CENTRE),
         Task(TRXL, f"{OWN}:proof_of_memory", "--total-timesteps 2e5", at_least=0.95, metric=SUCCESS),
         Task(TRXL, f"{OWN}:masked_cartpole", MASKED, at_least=190),
-        Task(TRXL, f"{OWN}:minigrid_memory", "--total-timesteps 2e6", at_least=0.9, metric=SUCCESS),
+        Task(TRXL, f"{OWN}:minigrid_memory", MINIGRID, at_least=0.9, metric=SUCCESS),
     ],
     "brax": [
         Task(PPO, "brax/inverted_pendulum", "--total-timesteps 6e5 --num-envs 32 --num-steps 64 --hidden-size 64", at_least=950),

@@ -17,7 +17,7 @@ def score(script, flags):
 def small(script, steps):
     if kind(script) == "es":
         return "--total-generations 60"
-    return f"--total-timesteps {steps} --num-envs 16 --num-steps 32 --learning-rate 3e-3 --ent-coef 0 --gamma 0.5"
+    return f"--total-timesteps {steps} --num-envs 16 --num-steps 32 --gamma 0.5"
 
 
 def test_cartpole(script, optimised):
@@ -29,7 +29,8 @@ def test_two_branches_learn_from_a_dict_of_an_image_and_an_integer(script):
 
 
 def test_continuous_actions_learn_within_uneven_bounds(script):
-    assert score(script, f"--env-id toy_envs:bounded {small(script, 5e4)}") > -1  # the middle gives -3.75
+    gentle = " --learning-rate 5e-4" * (kind(script) == "impala")  # large steps can strand its mean beyond the tanh
+    assert score(script, f"--env-id toy_envs:bounded {small(script, 5e4)}{gentle}") > -1  # the middle gives -3.75
 
 
 def test_memory_chain(trxl, optimised):

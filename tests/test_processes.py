@@ -71,22 +71,22 @@ def test_two_processes_stop_together_and_equal_two_devices(one_script):
         with socket.create_server(("127.0.0.1", 0)) as probe:
             address = f"127.0.0.1:{probe.getsockname()[1]}"
         job = f"--distributed --coordinator-address {address} --num-processes 2 {flags}"
-        return [start(one_script, f"{job} --process-id {rank}", 2000) for rank in (0, 1)]
+        return [start(one_script, f"{job} --process-id {rank}", 40) for rank in (0, 1)]
 
-    processes = pair("")
+    processes = pair("--checkpoint-minutes 0")
     try:
         wait_for_rows(processes[0], "run", 3)
         processes[1].send_signal(signal.SIGTERM)  # only one hears it
         first, second = (finish(process, 128 + signal.SIGTERM) for process in processes)
         assert "Saved after" in first and "Saved after" not in second
-        assert len(rows("run")) == saved_updates() < 2000
+        assert len(rows("run")) == saved_updates() < 40
         processes = pair("--eval-episodes 2")
         assert ["eval/episodic_return" in finish(process) for process in processes] == [True, False]
     finally:
         for process in processes:
             process.kill()
     Path("run").rename("pair")
-    finish(start(one_script, "", 2000, devices=2))
+    finish(start(one_script, "", 40, devices=2))
     for ours, theirs in zip(rows("pair")[:20], rows("run")[:20], strict=True):
         assert ours == pytest.approx(theirs, rel=1e-3, abs=1e-5)
-    assert len(rows("pair")) == 2000
+    assert len(rows("pair")) == 40
