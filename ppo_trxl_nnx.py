@@ -180,7 +180,7 @@ def check(args: Args, env: Env) -> None:
         say(
             "This is a CPU, where an update of this size takes minutes. A size that suits it: --num-envs 32 "
             "--num-minibatches 4 --update-epochs 2 --learning-rate 5e-4 --gamma 0.99 --ent-coef 0.01 "
-            "--total-timesteps 3e5"
+            "--total-timesteps 2e5"
         )
 
 
