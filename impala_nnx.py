@@ -288,11 +288,19 @@ def vtrace(args: Args, steps: Transition, value: Array, next_value: Array, ratio
     return jax.lax.stop_gradient((value + error, advantage))
 
 
+def next_values(value_of: Callable, steps: Transition, value: Array) -> Array:
+    """V [T, B] of what each step led to. Short of a time limit, which is rare, that is the next step's value."""
+    last = value_of(jax.tree.map(lambda x: x[-1:], steps.next_obs))
+    shifted = jnp.concatenate([jax.lax.stop_gradient(value[1:]), last])
+    return jax.lax.cond((steps.done & ~steps.terminated).any(), value_of, lambda _: shifted, steps.next_obs)
+
+
 def impala_loss(agent: Agent, args: Args, env: Env, state: TrainState, batch: tuple) -> tuple[Array, Metrics]:
     """The loss of whole trajectories [T, B] on this device, with targets from today's weights."""
     steps, key = batch
-    x, next_x = (normalize(state.policy.obs_stats, unpack(env, obs)) for obs in (steps.obs, steps.next_obs))
-    actions, value, next_value = agent.actor(x), agent.critic(x)[..., 0], agent.critic(next_x)[..., 0]
+    see = lambda obs: normalize(state.policy.obs_stats, unpack(env, obs))
+    actions, value = agent.actor(see(steps.obs)), agent.critic(see(steps.obs))[..., 0]
+    next_value = next_values(lambda obs: jax.lax.stop_gradient(agent).critic(see(obs))[..., 0], steps, value)
     log_prob = actions.log_prob(steps.action)
     log_ratio = log_prob - steps.log_prob
     ratio = jnp.exp(log_ratio)

@@ -333,22 +333,27 @@ def rollout(args: Args, env: Env, state: TrainState, key: Array) -> tuple[Envs, 
     """Act for T steps -> the environments, the steps [T, B], the values they led to [T, B], metrics."""
     policy, envs = state.policy, state.actors.envs
 
+    def value_of(obs: Array) -> Array:
+        return policy.agent.value(normalize(policy.obs_stats, obs))
+
     def step(carry: tuple[Envs, Pool], keys: Array) -> tuple[tuple[Envs, Pool], tuple]:
         envs, pool = carry
         action_key, env_key = keys
-        x = normalize(policy.obs_stats, envs.obs)
-        actions, value = policy.agent.actions(x), policy.agent.value(x)
+        actions, value = policy.agent.actions(normalize(policy.obs_stats, envs.obs)), value_of(envs.obs)
         action = actions.sample(seed=action_key)
         next_envs, pool, result = step_envs(env, envs, pool, action, env_key)
-        next_value = policy.agent.value(normalize(policy.obs_stats, result.final_obs))
-        terminated = result.terminated if args.bootstrap_timeouts else result.done
+        terminated, final_value = result.done, value
+        if args.bootstrap_timeouts:  # time limits are rare, so the critic sees final observations only at one
+            terminated = result.terminated
+            final_value = jax.lax.cond((result.done & ~terminated).any(), value_of, lambda _: value, result.final_obs)
         obs, log_prob = pack(env, envs.obs), actions.log_prob(action)
         transition = Transition(obs, action, log_prob, value, result.reward, terminated, result.done)
-        return (next_envs, pool), (transition, next_value, result.episodes)
+        return (next_envs, pool), (transition, final_value, result.episodes)
 
     pool_key, key = jax.random.split(key)
     carry = envs, make_pool(env, pool_key, len(envs.age), args.num_steps)
-    (envs, pool), (steps, next_value, episodes) = jax.lax.scan(step, carry, jax.random.split(key, (args.num_steps, 2)))
+    (envs, pool), (steps, final_value, episodes) = jax.lax.scan(step, carry, jax.random.split(key, (args.num_steps, 2)))
+    next_value = jnp.where(steps.done, final_value, jnp.concatenate([steps.value[1:], value_of(envs.obs)[None]]))
     return envs, steps, next_value, episode_metrics(env, episodes, pool)
 
 

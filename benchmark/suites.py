@@ -64,7 +64,12 @@ SUITES = {
         Task(TRXL, f"{OWN}:minigrid_memory", MINIGRID, at_least=0.9, metric=SUCCESS),
     ],
     "brax": [
-        Task(PPO, "brax/inverted_pendulum", "--total-timesteps 6e5 --num-envs 32 --num-steps 64 --hidden-size 64", at_least=950),
+        Task(
+            PPO,
+            "brax/inverted_pendulum",
+            "--total-timesteps 6e5 --num-envs 32 --num-steps 64 --hidden-size 64",
+            at_least=950,
+        ),
         Task(
             ES,
             "brax/inverted_pendulum",

@@ -23,6 +23,14 @@ def test_no_gradient_flows_through_the_targets(impala):
     assert not any(x.any() for x in arrays(grads.critic)) and all(x.any() for x in arrays(grads.actor))
 
 
+@pytest.mark.parametrize(("die_at", "expected"), [(-1, [1, 2, 3, 4, 5, 1, 2, 3]), (5, [1, 2, 3, 4, 0, 1, 2, 3])])
+def test_next_values_are_those_of_the_final_observation_at_a_time_limit(impala, die_at, expected):
+    args, env = tiny(impala, f"--env-id toy_envs:clock --env-kwargs die_at {die_at}")
+    steps = jax.jit(partial(impala.rollout, args, env))(initial_state(impala, args, env), KEY)[1]
+    time = lambda obs: impala.unpack(env, obs)[..., 0]
+    assert impala.next_values(time, steps, time(steps.obs))[:, 0].tolist() == expected  # a death's is never used
+
+
 def test_saturated_actions_keep_the_loss_finite(impala):
     saturate = lambda steps: steps._replace(action=jnp.sign(steps.action) * 20)
     assert all(np.isfinite(x).all() for x in arrays(gradients(impala, "--env-id Pendulum-v1", saturate)))
