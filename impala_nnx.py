@@ -1142,7 +1142,7 @@ def set_up(args: Args) -> tuple[Args, Env]:
         except ValueError as error:
             flags = "--coordinator-address, --num-processes and --process-id"
             raise UsageError(f"outside SLURM, --distributed needs {flags}: {error}") from error
-    if jax.config.jax_compilation_cache_dir is None:
+    if jax.config.values["jax_compilation_cache_dir"] is None:
         cache = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"), "nnx-rl")
         jax.config.update("jax_compilation_cache_dir", str(cache))
     require_range(args, 0, 2**32 - 1, "seed")
