@@ -60,9 +60,8 @@ def test_craftax_reports_timeouts_deaths_and_achievements(one_script, env_id, pa
 
 
 def test_craftax_unrolled_for_a_gpu_follows_the_package_step_for_step(one_script, monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setattr(jax, "default_backend", lambda: "gpu")
-        env = one_script.make_env("craftax-classic")
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    env = one_script.make_env("craftax-classic")
     package, params = env.source
     ours, theirs = jax.jit(env.step), jax.jit(lambda *inputs: package.step_env(*inputs, params))
     state = jax.jit(env.reset)(KEY)[1]

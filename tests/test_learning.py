@@ -25,12 +25,14 @@ def test_cartpole(script, optimised):
 
 
 def test_two_branches_learn_from_a_dict_of_an_image_and_an_integer(script):
-    assert score(script, f"--env-id toy_envs:mixed {small(script, 3e4)}") > 0.95  # the best is 1, and chance 0.42
+    explore = "--ent-coef 0.05" * (kind(script) == "trxl")  # or it turns deterministic with a case still wrong
+    assert score(script, f"--env-id toy_envs:mixed {small(script, 3e4)} {explore}") > 0.95  # chance is 0.42
 
 
 def test_continuous_actions_learn_within_uneven_bounds(script):
-    gentle = " --learning-rate 5e-4" * (kind(script) == "impala")  # large steps can strand its mean beyond the tanh
-    assert score(script, f"--env-id toy_envs:bounded {small(script, 5e4)}{gentle}") > -1  # the middle gives -3.75
+    # PPO's spread is one slow parameter, while large steps can strand IMPALA's mean beyond the tanh.
+    rate = {"impala": "--learning-rate 5e-4", "es": ""}.get(kind(script), "--learning-rate 3e-3 --ent-coef 0")
+    assert score(script, f"--env-id toy_envs:bounded {small(script, 5e4)} {rate}") > -1  # the middle gives -3.75
 
 
 def test_memory_chain(trxl, optimised):
