@@ -692,7 +692,8 @@ def adapt(env_id: str, env: Any, params: Any) -> Env:
         return flat(obs), typed(state), reward, terminated > 0, terminated + truncated > 0, values
 
     names = tuple("charts/success_rate" if name == "success" else name for name in extras)
-    binary = {CRAFTAX["craftax"]: 8217, CRAFTAX["craftax-classic"]: 1323}.get(env_id, 0)  # the one-hot map
+    maps = {CRAFTAX["craftax"]: 8217, CRAFTAX["craftax-classic"]: 1323}  # the sizes of their one-hot maps
+    binary = size if env_family(env_id) == "minatar" else maps.get(env_id, 0)
     functions, pooled = (reset, step, flat, partial(decode, action_space)), env_id in CRAFTAX_IDS
     return Env(env_id, *functions, size, parts, choices, num_outputs, names, binary, pooled, (env, params))
 
@@ -774,7 +775,7 @@ def moments(x: Array, axis: int | None = None) -> tuple[Array, Array]:
 
 def finite(**quantities: Any) -> Metrics:
     """Metrics that end the run, by name, if a quantity holds a NaN or an infinity."""
-    count = lambda tree: sum(jnp.sum(~jnp.isfinite(x)) for x in jax.tree.leaves(tree))
+    count = lambda tree: sum(jnp.int32(~jnp.isfinite(x.sum())) for x in jax.tree.leaves(tree))
     return {f"faults/{name}": over_devices(jax.lax.psum, count(x)) for name, x in quantities.items()}
 
 

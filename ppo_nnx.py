@@ -298,7 +298,9 @@ def gradients(agent: Agent, args: Args, env: Env, state: TrainState, batch: Batc
 
 
 def optimizer(args: Args, learning_rate: Array | float) -> optax.GradientTransformation:
-    return optax.chain(optax.clip_by_global_norm(args.max_grad_norm), optax.adam(learning_rate, eps=1e-5))
+    """On all weights as one vector, which takes fewer kernels. Drop `flatten` for a rule that needs their shapes."""
+    adam = optax.adam(learning_rate, eps=1e-5)
+    return optax.flatten(optax.chain(optax.clip_by_global_norm(args.max_grad_norm), adam))
 
 
 # ---- One update ----
@@ -339,22 +341,26 @@ def rollout(args: Args, env: Env, state: TrainState, key: Array) -> tuple[Envs, 
     def step(carry: tuple[Envs, Pool], keys: Array) -> tuple[tuple[Envs, Pool], tuple]:
         envs, pool = carry
         action_key, env_key = keys
-        actions, value = policy.agent.actions(normalize(policy.obs_stats, envs.obs)), value_of(envs.obs)
+        actions = policy.agent.actions(normalize(policy.obs_stats, envs.obs))
         action = actions.sample(seed=action_key)
         next_envs, pool, result = step_envs(env, envs, pool, action, env_key)
-        terminated, final_value = result.done, value
+        terminated, zero = result.done, jnp.zeros_like(result.reward)
+        final_value = zero
         if args.bootstrap_timeouts:  # time limits are rare, so the critic sees final observations only at one
             terminated = result.terminated
-            final_value = jax.lax.cond((result.done & ~terminated).any(), value_of, lambda _: value, result.final_obs)
+            final_value = jax.lax.cond((result.done & ~terminated).any(), value_of, lambda _: zero, result.final_obs)
         obs, log_prob = pack(env, envs.obs), actions.log_prob(action)
-        transition = Transition(obs, action, log_prob, value, result.reward, terminated, result.done)
+        transition = Transition(obs, action, log_prob, zero, result.reward, terminated, result.done)
         return (next_envs, pool), (transition, final_value, result.episodes)
 
     pool_key, key = jax.random.split(key)
     carry = envs, make_pool(env, pool_key, len(envs.age), args.num_steps)
     (envs, pool), (steps, final_value, episodes) = jax.lax.scan(step, carry, jax.random.split(key, (args.num_steps, 2)))
-    next_value = jnp.where(steps.done, final_value, jnp.concatenate([steps.value[1:], value_of(envs.obs)[None]]))
-    return envs, steps, next_value, episode_metrics(env, episodes, pool)
+    # Acting does not need the critic, so it runs afterwards, on batches as large as a minibatch.
+    rows = math.ceil(args.num_steps / args.num_minibatches)
+    value = jax.lax.map(lambda obs: value_of(unpack(env, obs)), steps.obs, batch_size=rows)
+    next_value = jnp.where(steps.done, final_value, jnp.concatenate([value[1:], value_of(envs.obs)[None]]))
+    return envs, steps._replace(value=value), next_value, episode_metrics(env, episodes, pool)
 
 
 def learn(args: Args, env: Env, state: TrainState, batch: Batch, key: Array) -> tuple[Agent, optax.OptState, Metrics]:
@@ -487,7 +493,9 @@ def pack(env: Env, obs: Array) -> tuple[Array, Array]:
 
 def unpack(env: Env, packed: tuple[Array, Array]) -> Array:
     bits, rest = packed
-    return jnp.concatenate([jnp.unpackbits(bits, axis=-1, count=env.binary), rest], -1) if env.binary else rest
+    table = jnp.unpackbits(jnp.arange(256, dtype=jnp.uint8)[:, None], axis=1)
+    values = jnp.float32(table)[bits]  # on a CPU, looking bytes up is ten times as fast as shifting their bits
+    return jnp.concatenate([jax.lax.collapse(values, -2)[..., : env.binary], rest], axis=-1)
 
 
 def running_returns(start: Array, reward: Array, done: Array, gamma: float) -> tuple[Array, Array]:
@@ -757,7 +765,8 @@ def adapt(env_id: str, env: Any, params: Any) -> Env:
         return flat(obs), typed(state), reward, terminated > 0, terminated + truncated > 0, values
 
     names = tuple("charts/success_rate" if name == "success" else name for name in extras)
-    binary = {CRAFTAX["craftax"]: 8217, CRAFTAX["craftax-classic"]: 1323}.get(env_id, 0)  # the one-hot map
+    maps = {CRAFTAX["craftax"]: 8217, CRAFTAX["craftax-classic"]: 1323}  # the sizes of their one-hot maps
+    binary = size if env_family(env_id) == "minatar" else maps.get(env_id, 0)
     functions, pooled = (reset, step, flat, partial(decode, action_space)), env_id in CRAFTAX_IDS
     return Env(env_id, *functions, size, parts, choices, num_outputs, names, binary, pooled, (env, params))
 
@@ -839,7 +848,7 @@ def moments(x: Array, axis: int | None = None) -> tuple[Array, Array]:
 
 def finite(**quantities: Any) -> Metrics:
     """Metrics that end the run, by name, if a quantity holds a NaN or an infinity."""
-    count = lambda tree: sum(jnp.sum(~jnp.isfinite(x)) for x in jax.tree.leaves(tree))
+    count = lambda tree: sum(jnp.int32(~jnp.isfinite(x.sum())) for x in jax.tree.leaves(tree))
     return {f"faults/{name}": over_devices(jax.lax.psum, count(x)) for name, x in quantities.items()}
 
 
