@@ -479,6 +479,9 @@ def optimizer(args: Args, learning_rate: Array | float) -> optax.GradientTransfo
 
 # ---- One update ----
 
+# By backend. Without XLA's YNNPACK kernels, a Craftax update on x86 takes a tenth less time.
+XLA_OPTIONS: dict[str, Any] = {"cpu": {"xla_cpu_experimental_ynn_fusion_type": ""}}
+
 
 class Actors(NamedTuple):
     """The state with a row per environment, which is split over the devices."""
@@ -519,8 +522,8 @@ def rollout(args: Args, env: Env, state: TrainState, key: Array) -> tuple[Envs, 
         cache, record, actions, value = policy.step(cache, envs.obs, envs.age)
         action = actions.sample(seed=action_key)
         next_envs, pool, result = step_envs(env, envs, pool, action, env_key)
-        terminated, final_value = result.done, jnp.zeros_like(value)
-        if args.bootstrap_timeouts:
+        terminated, final_value = result.done, value
+        if args.bootstrap_timeouts:  # time limits are rare, so the critic sees final observations only at one
             terminated, final = result.terminated, (cache, result.final_obs, envs.age + 1)
             final_value = jax.lax.cond((result.done & ~terminated).any(), value_of, lambda *_: value, *final)
         obs, log_prob = pack(env, envs.obs), actions.log_prob(action)
@@ -532,9 +535,9 @@ def rollout(args: Args, env: Env, state: TrainState, key: Array) -> tuple[Envs, 
     carry = actors.envs, pool, policy.agent.memory.begin(actors.past)
     (envs, pool, cache), outputs = jax.lax.scan(step, carry, jax.random.split(key, (args.num_steps, 2)))
     steps, records, final_value, episodes = outputs
-    next_value = jnp.concatenate([steps.value[1:], value_of(cache, envs.obs, envs.age)[None]])
+    later_value = jnp.concatenate([steps.value[1:], value_of(cache, envs.obs, envs.age)[None]])
+    next_value = jnp.where(steps.done, final_value, later_value)
     records = jnp.concatenate([actors.past, records.swapaxes(0, 1)], axis=1)
-    next_value = jnp.where(steps.done, final_value, next_value)
     return envs, steps, next_value, records, episode_metrics(env, episodes, pool)
 
 
@@ -682,7 +685,7 @@ def pack(env: Env, obs: Array) -> tuple[Array, Array]:
 def unpack(env: Env, packed: tuple[Array, Array]) -> Array:
     bits, rest = packed
     table = jnp.unpackbits(jnp.arange(256, dtype=jnp.uint8)[:, None], axis=1)
-    values = jnp.float32(table)[bits]  # on a CPU, looking bytes up is ten times as fast as shifting their bits
+    values = jnp.float32(table)[bits]  # on a CPU, looking bytes up is faster than shifting their bits
     return jnp.concatenate([jax.lax.collapse(values, -2)[..., : env.binary], rest], axis=-1)
 
 
@@ -828,7 +831,7 @@ def find_env(env_id: str) -> tuple[str, Callable, Callable]:
         factory = getattr(importlib.import_module(module), name)
         return env_id, factory, factory
     ids = [*CRAFTAX, *CRAFTAX_IDS, *gymnax.registered_envs]
-    if family == "brax" or plain(env_id).startswith("br") and family == "gymnax":
+    if plain(env_id).startswith("brax"):  # brax is slow to import
         ids += [f"brax/{name}" for name in importlib.import_module("brax.envs")._envs]
     if family == "ssl":
         ids += [f"ssl/{name}" for name in importlib.import_module("ssl_env").TASKS]
@@ -1036,8 +1039,8 @@ def moments(x: Array, axis: int | None = None) -> tuple[Array, Array]:
 
 def finite(**quantities: Any) -> Metrics:
     """Metrics that end the run, by name, if a quantity holds a NaN or an infinity."""
-    count = lambda tree: sum(jnp.int32(~jnp.isfinite(x.sum())) for x in jax.tree.leaves(tree))
-    return {f"faults/{name}": over_devices(jax.lax.psum, count(x)) for name, x in quantities.items()}
+    sums = {name: over_devices(jax.lax.psum, optax.tree.sum(tree)) for name, tree in quantities.items()}
+    return {f"faults/{name}": ~jnp.isfinite(x) for name, x in sums.items()}
 
 
 def any_process(*values: int) -> list[int]:
@@ -1253,17 +1256,16 @@ def play(env: Env, policy: Policy, key: Array, count: int, greedy: bool) -> Arra
     """One episode in each of `count` environments -> [count, (1, return, length, extras)]."""
 
     def step(loop: tuple) -> tuple:
-        key, carry, obs, state, age, live, totals = loop
-        keys = jax.random.split(key, count + 2)
-        carry, action = policy.act(carry, obs, age, keys[1], greedy)
+        key, memory, (obs, state), totals = loop
+        keys, live, age = jax.random.split(key, count + 2), totals[:, :1] == 0, jnp.int32(totals[:, 2])
+        memory, action = policy.act(memory, obs, age, keys[1], greedy)
         obs, state, reward, _, done, extras = jax.vmap(env.step)(keys[2:], state, action)
         gains = jnp.column_stack([done, reward, live, jnp.where(done[:, None], extras, 0)])
-        return keys[0], carry, obs, state, age + 1, live & ~done, totals + jnp.where(live[:, None], gains, 0)
+        return keys[0], memory, (obs, state), totals + jnp.where(live, gains, 0)
 
-    keys = jax.random.split(key, count + 2)
-    start: tuple = keys[0], policy.begin(count, keys[1]), *jax.vmap(env.reset)(keys[2:]), jnp.zeros(count, jnp.int32)
-    start += jnp.ones(count, bool), jnp.zeros((count, 3 + len(env.extras)))
-    return jax.lax.while_loop(lambda loop: loop[-2].any(), step, start)[-1]
+    keys, totals = jax.random.split(key, count + 2), jnp.zeros((count, 3 + len(env.extras)))
+    start = keys[0], policy.begin(count, keys[1]), jax.vmap(env.reset)(keys[2:]), totals
+    return jax.lax.while_loop(lambda loop: ~loop[-1][:, 0].all(), step, start)[-1]
 
 
 def evaluate(env: Env, policy: Policy, episodes: int, seed: int, greedy: bool) -> dict[str, float]:
@@ -1342,7 +1344,8 @@ def build(args: Args, env: Env) -> tuple[Any, Any]:
     sharded = jax.shard_map(
         partial(update, args, env), mesh=mesh, in_specs=(specs,), out_specs=(specs, jax.P()), check_vma=False
     )
-    jitted = jax.jit(sharded, out_shardings=(layout, None), donate_argnums=0)
+    options = XLA_OPTIONS.get(jax.default_backend())
+    jitted = jax.jit(sharded, out_shardings=(layout, None), donate_argnums=0, compiler_options=options)
     return jax.jit(partial(init, args, env), out_shardings=layout), jitted
 
 

@@ -64,7 +64,7 @@ def time_training(script: Any, args: Any, env: Any, repeats: int) -> tuple[Any, 
     }
 
 
-def time_environment(env: Any, state: Any, count: int, steps: int, repeats: int) -> float:
+def time_environment(env: Any, state: Any, count: int, steps: int, repeats: int, options: Any) -> float:
     """Seconds for `steps` steps of `count` environments with random actions and no resets."""
 
     def step(carry: tuple, key: jax.Array) -> tuple[tuple, jax.Array]:
@@ -76,20 +76,21 @@ def time_environment(env: Any, state: Any, count: int, steps: int, repeats: int)
         obs, state, reward, *_ = jax.vmap(env.step)(keys[1:], carry[1], action)
         return (obs, state), reward + carry[0].sum(-1)  # every output is used, so none is optimised away
 
-    run = jax.jit(lambda start: jax.lax.scan(step, start, jax.random.split(jax.random.key(0), steps)))
+    keys = jax.random.split(jax.random.key(0), steps)
+    run = jax.jit(lambda start: jax.lax.scan(step, start, keys), compiler_options=options)
     return median_seconds(lambda: run(state), repeats)
 
 
 def time_parts(script: Any, args: Any, env: Any, state: Any, update_seconds: float, repeats: int) -> dict[str, float]:
     """The environment alone and, for the gradient scripts, how an update's time is split. On one device."""
-    key = jax.random.key(0)
+    key, options = jax.random.key(0), getattr(script, "XLA_OPTIONS", {}).get(jax.default_backend())
     if not hasattr(script, "rollout"):
         start = jax.jit(jax.vmap(env.reset))(jax.random.split(key, args.pop_size))
-        seconds = time_environment(env, start, args.pop_size, 50, repeats)
+        seconds = time_environment(env, start, args.pop_size, 50, repeats, options)
         return {"environment_steps_per_second": args.pop_size * 50 / seconds}
     envs = state.actors.envs
-    environment = time_environment(env, (envs.obs, envs.state), args.num_envs, args.num_steps, repeats)
-    rollout = jax.jit(lambda state: script.rollout(args, env, state, key))
+    environment = time_environment(env, (envs.obs, envs.state), args.num_envs, args.num_steps, repeats, options)
+    rollout = jax.jit(lambda state: script.rollout(args, env, state, key), compiler_options=options)
     rollout_seconds = median_seconds(lambda: rollout(state), repeats)
     return {
         "environment_steps_per_second": args.num_envs * args.num_steps / environment,
@@ -137,7 +138,7 @@ def main() -> None:
     machine = hardware([device.device_kind for device in jax.devices()])
     print(f"{options.script} on {args.env_id}, {machine}, jax {jax.__version__}")
     for name, value in figures.items():
-        print(f"  {name.replace('_', ' '):42}{value:>14,.{0 if value >= 1000 else 3}f}")
+        print(f"  {name.replace('_', ' '):42}{value:>14,.{0 if value >= 1000 else 3 if value >= 0.1 else 4}f}")
     if options.json:
         record = {"command": sys.argv, "commit": git_commit(), "hardware": machine, "jax": jax.__version__}
         options.json.write_text(json.dumps(record | figures, indent=2) + "\n")

@@ -46,7 +46,13 @@ def test_bad_values_are_refused_with_one_that_works(script, capsys):
 
 
 @pytest.mark.parametrize(
-    ("typed", "meant"), [("CartPol-v1", "CartPole-v1"), ("crafax", "Craftax-Symbolic-v1"), ("ssl/Shot", "ssl/Shoot")]
+    ("typed", "meant"),
+    [
+        ("CartPol-v1", "CartPole-v1"),
+        ("crafax", "Craftax-Symbolic-v1"),
+        ("ssl/Shot", "ssl/Shoot"),
+        ("brax-ant", "brax/ant"),
+    ],
 )
 def test_a_near_miss_names_the_nearest_id(one_script, capsys, typed, meant):
     assert f"The nearest are: {meant}" in refusal(one_script, capsys, f"--env-id {typed}")

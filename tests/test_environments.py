@@ -128,6 +128,18 @@ def test_stored_observations_lose_nothing(one_gradient_script):
     assert (one_gradient_script.unpack(env, one_gradient_script.pack(env, obs)) == obs).all()
 
 
+@pytest.mark.parametrize("game", ["Asterix", "Breakout", "Freeway", "Seaquest", "SpaceInvaders"])
+def test_minatar_observations_fit_in_bits(one_gradient_script, game):
+    script, env = one_gradient_script, one_gradient_script.make_env(f"{game}-MinAtar")
+
+    def step(state, key):
+        obs, state, *_ = env.step(key, state, jax.random.randint(key, (1,), 0, env.choices[0]))
+        return state, (obs, script.unpack(env, script.pack(env, obs)))
+
+    obs, stored = jax.jit(lambda: jax.lax.scan(step, env.reset(KEY)[1], jax.random.split(KEY, 500))[1])()
+    assert env.binary == env.obs_size and obs.any() and (obs == stored).all()
+
+
 def test_a_reward_of_shape_one_does_not_broadcast(one_script):
     env, keys = one_script.make_env("toy_envs:column_reward"), jax.random.split(KEY, 3)
     assert jax.vmap(env.step)(keys, jax.vmap(env.reset)(keys)[1], jnp.zeros((3, 1), int))[2].shape == (3,)

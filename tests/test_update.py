@@ -93,6 +93,13 @@ def test_memory_does_not_grow_with_the_budget(gradient_script):
     assert compiled_bytes("256") == compiled_bytes("1e9")
 
 
+@pytest.mark.parametrize("values", [[np.nan, 0], [np.inf, 1], [np.inf, -np.inf]])
+def test_a_fault_is_named_by_its_quantity(one_script, values):
+    bits = jnp.full(9, 255, jnp.uint8)
+    metrics = one_script.finite(good=(bits, jnp.array([1e30, -1])), bad=(bits, jnp.array(values)))
+    assert metrics == {"faults/good": False, "faults/bad": True}
+
+
 def test_steps_count_past_two_billion(one_script):
     progress = one_script.Progress(16_383, 16_383 * 131_072)
     assert one_script.make_row({"steps": jnp.int32(131_072)}, progress) == {"global_step": 2_147_483_648}
