@@ -305,9 +305,9 @@ def brax_ppo(work: Work) -> Figures:
 def rejax(work: Work) -> Figures:
     """rejax's PPO, with the timed updates in one jitted call of `train`, as it runs them.
 
-    It does less than ours: it does not bootstrap at time limits, which takes a second pass of the critic at each
-    step, and it neither anneals nor gathers metrics. It clips gradients by element, not by norm, and moves its running
-    statistics at every step. It is always float32, and its gymnax tasks are stable-gymnax's versions.
+    It does less than ours: it neither bootstraps at time limits, anneals nor gathers metrics. It clips gradients by
+    element, not by norm, and moves its running statistics at every step. It is always float32, and its gymnax tasks
+    are stable-gymnax's versions.
     """
     require_ppo(work)
     require(work.norm_adv and work.clip_vloss, "--norm-adv and --clip-vloss")
@@ -352,10 +352,10 @@ def rejax(work: Work) -> Figures:
 def evorl_impala(work: Work) -> Figures:
     """EvoRL's IMPALA workflow, with an update as one jitted call of `step`, as it runs them, but with no recording.
 
-    It spends a step on each restart and masks it in the loss; those steps count here. In return its critic sees
-    T + 1 observations of a trajectory, where ours sees 2T. It neither normalises rewards nor anneals, and is always
-    float32. With --norm-obs, version 0.1.1 gives the policy raw observations in the loss and normalised ones in
-    acting, so it learns differently, and its episodes differ in length from ours.
+    It spends a step on each restart and masks it in the loss; those steps count here. In return it needs no second
+    pass of the critic, which ours makes in a minibatch that holds a time limit. It neither normalises rewards nor
+    anneals, and is always float32. With --norm-obs, version 0.1.1 gives the policy raw observations in the loss and
+    normalised ones in acting, so it learns differently, and its episodes differ in length from ours.
     """
     require(hasattr(work, "vtrace"), "the script impala_nnx")
     require(work.vtrace and not work.actor_lag, "--vtrace and --actor-lag 0")
