@@ -479,7 +479,7 @@ def optimizer(args: Args, learning_rate: Array | float) -> optax.GradientTransfo
 
 # ---- One update ----
 
-# By backend. Without XLA's YNNPACK kernels, a Craftax update on x86 takes a tenth less time.
+# By backend. Without XLA's YNNPACK kernels, a Craftax update on x86 takes up to a tenth less time.
 XLA_OPTIONS: dict[str, Any] = {"cpu": {"xla_cpu_experimental_ynn_fusion_type": ""}}
 
 
