@@ -1162,10 +1162,17 @@ def build(args: Args, env: Env) -> tuple[Any, Any]:
     mesh = jax.sharding.Mesh(jax.devices(), (AXIS,))
     specs: Any = TrainState._make(jax.P(AXIS) if name == "actors" else jax.P() for name in TrainState._fields)
     layout = jax.tree.map(partial(jax.NamedSharding, mesh), specs)
-    # Environment libraries do not trace under check_vma. Without it, nothing is reduced unless we ask.
-    sharded = jax.shard_map(
-        partial(update, args, env), mesh=mesh, in_specs=(specs,), out_specs=(specs, jax.P()), check_vma=False
-    )
+
+    def sharded(state: TrainState) -> tuple[TrainState, Metrics]:
+        # An empty array that enters shard_map crashes jax 0.11.2 on several devices. So those of the state go in
+        # padded, and the inner jit keeps the constants inside.
+        pad = lambda x: x if x.size else jnp.zeros(np.maximum(x.shape, 1), x.dtype)
+        trim = lambda x, whole: x if whole.size else x[tuple(map(slice, whole.shape))]
+        local = jax.jit(lambda padded: update(args, env, jax.tree.map(trim, padded, state)))
+        # Environment libraries do not trace under check_vma. Without it, nothing is reduced unless we ask.
+        mapped = jax.shard_map(local, mesh=mesh, in_specs=(specs,), out_specs=(specs, jax.P()), check_vma=False)
+        return mapped(jax.tree.map(pad, state))
+
     options = XLA_OPTIONS.get(jax.default_backend())
     jitted = jax.jit(sharded, out_shardings=(layout, None), donate_argnums=0, compiler_options=options)
     return jax.jit(partial(init, args, env), out_shardings=layout), jitted
