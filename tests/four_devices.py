@@ -53,3 +53,11 @@ def test_a_generation_does_not_depend_on_the_device_count(es):
         init, update = es.build(args, env)
         expected = jax.jit(partial(es.update, args, env))(jax.jit(partial(es.init, args, env))(KEY))
         assert_trees_close(update(init(KEY)), expected, 1e-5)  # Adam's first moment is the raw gradient
+
+
+def test_empty_arrays_keep_their_shapes(script):
+    """jax 0.11.2 crashes when one enters shard_map."""
+    init, update = script.build(*tiny(script, "--env-id toy_envs:hollow"))
+    before = init(KEY)
+    shapes = [leaf.shape for leaf in jax.tree.leaves(before)]
+    assert [leaf.shape for leaf in jax.tree.leaves(update(before)[0])] == shapes

@@ -6,6 +6,7 @@ from flax import struct
 from gymnax.environments import environment, spaces
 
 LOW, HIGH = jnp.array([1.0, -5.0]), jnp.array([3.0, -4.0])
+NOTHING = jnp.zeros((0, 3))
 
 
 @struct.dataclass
@@ -59,6 +60,18 @@ vector_reward = variant(reward=lambda self, state, action: jnp.ones(2))
 wrong_shape = variant(observation_space=lambda self, params: spaces.Box(0, 1, (3,)))
 untraceable = variant(reward=lambda self, state, action: 1.0 if action else 0.0)
 no_params = Clock
+
+# An empty array in the state, and one that is a constant.
+hollow = variant(
+    reset_env=lambda self, key, params: (jnp.zeros(2), State(jnp.int32(0), jnp.zeros((0, 3)))),
+    step_env=lambda self, key, state, action, params: (
+        jnp.ones(2),
+        State(state.time + 1, state.label + NOTHING),
+        1.0,
+        False,
+        {},
+    ),
+)
 
 # Best at (2.5, -4.25), and a NaN for any action out of bounds.
 bounded = variant(
