@@ -126,7 +126,7 @@ def preset(env_id: str) -> Args:
         case "brax":
             return replace(control, total_timesteps=5e7, learning_rate=3e-4, ent_coef=0.0, hidden_size=256)
         case "ssl":
-            return replace(control, total_timesteps=1e7, ent_coef=0.0)
+            return replace(control, total_timesteps=1e7)
         case "gymnax" if plain(env_id) == "pendulumv1":
             return replace(args, total_timesteps=1e6, num_envs=16, gamma=0.95, ent_coef=0.0, norm_reward=True)
     return args
