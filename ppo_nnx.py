@@ -122,6 +122,8 @@ def preset(env_id: str) -> Args:
             return replace(args, hidden_size=512, num_layers=3, compute_dtype="auto")
         case "minatar":
             args = replace(args, total_timesteps=1e7, num_envs=64, num_minibatches=8, learning_rate=5e-3)
+            if plain(env_id) == "asterixminatar":
+                args = replace(args, learning_rate=2e-3, gae_lambda=0.8, hidden_size=128)
             return replace(args, activation="relu", cnn=False)
         case "brax":
             return replace(control, total_timesteps=5e7, learning_rate=3e-4, ent_coef=0.0, hidden_size=256)
