@@ -127,8 +127,8 @@ def preset(env_id: str) -> Args:
             return replace(args, activation="relu", cnn=False)
         case "brax":
             return replace(control, total_timesteps=5e7, learning_rate=3e-4, ent_coef=0.0, hidden_size=256)
-        case "ssl":
-            return replace(control, total_timesteps=1e7)
+        case "ssl":  # BallPlacement can stall without an entropy bonus; Shoot aims better without one
+            return replace(control, total_timesteps=1e7, ent_coef=0.0 if plain(env_id) == "ssl/shoot" else 0.01)
         case "gymnax" if plain(env_id) == "pendulumv1":
             return replace(args, total_timesteps=1e6, num_envs=16, gamma=0.95, ent_coef=0.0, norm_reward=True)
     return args
