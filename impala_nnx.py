@@ -132,6 +132,8 @@ def preset(env_id: str) -> Args:
             return replace(args, actor_sizes=(256, 256), critic_sizes=(256, 256))
         case "ssl":
             return replace(control, total_timesteps=2e7, learning_rate=5e-4, ent_coef=3e-4)
+        case "gymnax" if plain(env_id) == "cartpolev1":  # on raw returns and at a higher rate, many seeds collapse
+            return replace(args, learning_rate=5e-4, norm_obs=True, norm_reward=True)
         case "gymnax" if plain(env_id) == "pendulumv1":
             args = replace(args, num_steps=16, update_epochs=2, gamma=0.95, ent_coef=3e-3)
             return replace(args, norm_obs=True, norm_reward=True)

@@ -20,7 +20,7 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False
     )
     parser.add_argument("--lags", type=int, nargs="+", default=[0, 4, 16, 64])
-    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--seeds", type=int, default=16)
     parser.add_argument("--runs", type=Path, default=Path("runs/actor-lag"), help="where runs and the plot are kept")
     options, flags = parser.parse_known_args()
     script = load_script("impala_nnx")
