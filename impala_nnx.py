@@ -394,7 +394,7 @@ def learn(
     def descend(learner: tuple, draw: tuple[Array, Array]) -> tuple[tuple, Metrics]:
         (agent, opt_state), (rows, key) = learner, draw
         grads, metrics = gradients(agent, args, env, state, (jax.tree.map(lambda x: x[:, rows], steps), key))
-        changes, opt_state = optimizer(args, learning_rate).update(grads, opt_state)
+        changes, opt_state = optimizer(args, learning_rate).update(grads, opt_state, agent)
         return (optax.apply_updates(agent, changes), opt_state), metrics
 
     order_key, key = jax.random.split(key)
