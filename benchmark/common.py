@@ -44,6 +44,17 @@ def script_of(run_dir: Path) -> Any:
     return load_script(run_dir / "script.py")
 
 
+def act(
+    policy: Any, memory: Any, obs: Any, age: Any, prev_action: Any, prev_reward: Any, key: Any, greedy: bool
+) -> tuple[Any, Any]:
+    """The next memory and the action of any run's policy, for a batch."""
+    script = sys.modules[type(policy).__module__]
+    if not hasattr(script, "TimeStep"):  # the script of a format 1 run, which is told less
+        return policy.act(memory, obs, age, key, greedy)
+    decision = policy.act(memory, script.TimeStep(obs, age, prev_action, prev_reward), key, greedy)
+    return decision.memory, decision.action
+
+
 @dataclass
 class Run:
     path: Path
