@@ -3,8 +3,11 @@
 Papers: PPO (arXiv 1707.06347), GAE (1506.02438).
 
     python ppo_nnx.py --env-id CartPole-v1
-    python ppo_nnx.py --env-id brax/ant --env-kwargs backend spring
-    python ppo_nnx.py --env-id ssl/GoToPose --run-dir runs/mine    # again, to resume
+    python ppo_nnx.py --env-id ssl/GoToPose --run-dir runs/mine
+    python ppo_nnx.py --run-dir runs/mine    # resumes it
+
+The algorithm is above the fold: the arguments, the agent, PPO's loss, and one update.
+Below the fold are the environments, the run directory and the training loop.
 """
 
 # /// script
@@ -29,25 +32,31 @@ import json
 import math
 import os
 import re
+import shlex
+import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 import uuid
+import zlib
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field, replace
-from functools import partial
+from fnmatch import fnmatch
+from functools import cache, partial, wraps
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
-from unittest import mock
+from typing import Annotated, Any, Literal, NamedTuple, get_args, get_type_hints
 
 import distrax
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-import orbax.checkpoint as ocp
 import tyro
 from flax import nnx
 from jax import Array
@@ -59,79 +68,96 @@ __all__ = ["Args", "init", "load_policy", "make_env", "preset", "train", "update
 
 # ---- Arguments ----
 
+# A flag's type gives the least and the most that it takes.
+Size = Annotated[int, 1, 2**24]
+Count = Annotated[int, 0, 2**31 - 1]
+Steps = Annotated[float, 1, 1e18]
+Weight = Annotated[float, 0, 1e30]
+Positive = Annotated[float, 1e-9, 1e30]
+Fraction = Annotated[float, 0, 1]
+
 
 @dataclass(frozen=True)
 class Args:
-    """PPO with an MLP or a CNN. The defaults shown are the preset of the given --env-id."""
+    """PPO with an MLP or a CNN. The values shown are the preset of the given --env-id."""
 
-    env_id: str = "CartPole-v1"  # craftax, craftax-classic, a gymnax id, brax/ant, ssl/Shoot, module:factory
+    # Task
+    env_id: str = "CartPole-v1"  # craftax, a gymnax or gymnasium id, brax/ant, ssl/Shoot, module:factory
     env_kwargs: dict[str, int | float | bool | str] = field(default_factory=dict)  # as in: memory_length 30
-    seed: int = 1  # seeds the weights, the environments and the actions
-    total_timesteps: float = 500_000  # the budget, in environment steps
+    seed: Annotated[int, 0, 2**32 - 1] = 1  # seeds the weights, the environments and the actions
+    total_timesteps: Steps = 500_000  # the budget, in environment steps
 
-    num_envs: int = 4  # parallel environments, over all devices
-    num_steps: int = 128  # steps per environment in a rollout
-    num_minibatches: int = 4  # minibatches per epoch, shuffled over all steps
-    update_epochs: int = 4  # passes over a rollout
-    learning_rate: float = 1e-3  # Adam's step size at the start
-    anneal_lr: bool = True  # lower the learning rate linearly to 0
-    gamma: float = 0.99  # discount
-    gae_lambda: float = 0.95  # GAE's trace decay
+    # Rollouts
+    num_envs: Size = 4  # parallel environments, over all devices
+    num_steps: Size = 128  # steps per environment in a rollout
+    gamma: Fraction = 0.99  # discount
+    gae_lambda: Fraction = 0.95  # GAE's trace decay
     bootstrap_timeouts: bool = True  # at a time limit, bootstrap from the final observation
     norm_obs: bool = False  # normalise observations by running statistics
     norm_reward: bool = False  # scale rewards by the running spread of the discounted return
+
+    # Learning
+    num_minibatches: Size = 4  # minibatches per epoch, shuffled over all steps
+    update_epochs: Size = 4  # passes over a rollout
+    learning_rate: Weight = 1e-3  # Adam's step size at the start
+    anneal_lr: bool = True  # lower the learning rate linearly to 0
     norm_adv: bool = True  # normalise advantages in each minibatch
-    clip_coef: float = 0.2  # PPO's clip range
+    clip_coef: Weight = 0.2  # PPO's clip range
     clip_vloss: bool = True  # clip the value's change as well as the policy's
-    ent_coef: float = 0.01  # weight of the entropy bonus
-    vf_coef: float = 0.5  # weight of the value loss
-    max_grad_norm: float = 0.5  # gradients are clipped to this norm
-    target_kl: float | None = None  # drop the remaining epochs once one ends above this approximate KL
+    ent_coef: Weight = 0.01  # weight of the entropy bonus
+    vf_coef: Weight = 0.5  # weight of the value loss
+    max_grad_norm: Positive | None = 0.5  # gradients are clipped to this norm; None does not clip
+    target_kl: Weight | None = None  # skip the remaining epochs once one ends above this approximate KL
 
-    hidden_size: int = 64  # width of the actor's and the critic's hidden layers
-    num_layers: int = 2  # hidden layers in each
-    activation: Literal["relu", "tanh", "gelu", "silu"] = "tanh"  # of the hidden layers
+    # Network
+    hidden_size: Size = 64  # width of the actor's and the critic's hidden layers
+    num_layers: Size = 2  # hidden layers in each
+    activation: Literal["relu", "tanh", "gelu", "silu"] = "tanh"  # relu, tanh, gelu or silu
     cnn: bool = True  # put a CNN on image observations, instead of flattening them
-    compute_dtype: Literal["auto", "float32", "bfloat16"] = "float32"  # of matrix products; auto: bf16 on a GPU
 
+    # Run directory
     exp_name: str = Path(__file__).stem  # names the experiment in the run directory and in W&B
     run_dir: str | None = None  # where the run is kept; a directory that holds a run is resumed
     init_from: str | None = None  # start from the policy of this run directory
-    stop_after_updates: int | None = None  # save and leave once this many updates are done in all
-    checkpoint_minutes: float = 10.0  # time between saves; 0 saves after every update
-    eval_episodes: int = 128  # episodes of an evaluation; 0 skips it
-    eval_interval: int = 0  # updates between evaluations; 0 evaluates at the end only
+    stop_after_updates: Count | None = None  # save and leave once this many updates are done in all
+    checkpoint_minutes: Weight = 10.0  # time between saves; 0 saves after every update
+    snapshot_interval: Count = 0  # updates between the policies that are kept; 0 keeps one at each quarter
+
+    # Evaluation and tracking
+    eval_episodes: Count = 128  # episodes of an evaluation; 0 skips it
+    eval_interval: Count = 0  # updates between evaluations; 0 evaluates at the end only
     eval_greedy: bool = False  # evaluate the most likely action instead of a sampled one
     track: bool = False  # log to Weights & Biases
     wandb_project_name: str = "nnx-rl"  # W&B project
     wandb_entity: str | None = None  # W&B team or user
+
+    # Hardware
+    compute_dtype: Literal["auto", "float32", "bfloat16"] = "float32"  # float32, bfloat16, or auto: bfloat16 on a GPU
+    fused_step: Literal["auto", "on", "off"] = "auto"  # compile the environment's step to one kernel: auto, on, off
     distributed: bool = False  # join a jax.distributed job; SLURM is detected
     coordinator_address: str | None = None  # host:port of process 0, outside SLURM
     num_processes: int | None = None  # processes in the job, outside SLURM
     process_id: int | None = None  # this process's rank, outside SLURM
 
 
+CONTROL = "--num-envs 2048 --num-steps 10 --num-minibatches 32 --norm-obs --norm-reward"
+PRESETS = {  # every row that matches --env-id applies, in this order
+    "Pendulum-v1": "--total-timesteps 1e6 --num-envs 16 --gamma 0.95 --ent-coef 0 --norm-reward",
+    "*-MinAtar": """--total-timesteps 1e7 --num-envs 64 --num-minibatches 8 --learning-rate 5e-3
+        --activation relu --no-cnn""",
+    "Asterix-MinAtar": "--learning-rate 2e-3 --gae-lambda 0.8 --hidden-size 128",
+    "brax/*": f"{CONTROL} --total-timesteps 5e7 --learning-rate 3e-4 --ent-coef 0 --hidden-size 256",
+    "ssl/*": f"{CONTROL} --total-timesteps 1e7",
+    "ssl/Shoot": "--ent-coef 0",  # it aims better without the bonus, which BallPlacement needs
+    "craftax*": """--total-timesteps 1e9 --num-envs 1024 --num-steps 64 --num-minibatches 8 --learning-rate 2e-4
+        --gae-lambda 0.8 --no-bootstrap-timeouts --max-grad-norm 1
+        --hidden-size 512 --num-layers 3 --compute-dtype auto""",
+}
+
+
 def preset(env_id: str) -> Args:
-    """The tuned arguments of an environment's family."""
-    args = Args(env_id=env_id)
-    control = replace(args, num_envs=2048, num_steps=10, num_minibatches=32, norm_obs=True, norm_reward=True)
-    match env_family(env_id):
-        case "craftax":
-            args = replace(args, total_timesteps=1e9, num_envs=1024, num_steps=64, num_minibatches=8)
-            args = replace(args, learning_rate=2e-4, gae_lambda=0.8, bootstrap_timeouts=False, max_grad_norm=1.0)
-            return replace(args, hidden_size=512, num_layers=3, compute_dtype="auto")
-        case "minatar":
-            args = replace(args, total_timesteps=1e7, num_envs=64, num_minibatches=8, learning_rate=5e-3)
-            if plain(env_id) == "asterixminatar":
-                args = replace(args, learning_rate=2e-3, gae_lambda=0.8, hidden_size=128)
-            return replace(args, activation="relu", cnn=False)
-        case "brax":
-            return replace(control, total_timesteps=5e7, learning_rate=3e-4, ent_coef=0.0, hidden_size=256)
-        case "ssl":  # BallPlacement can stall without an entropy bonus; Shoot aims better without one
-            return replace(control, total_timesteps=1e7, ent_coef=0.0 if plain(env_id) == "ssl/shoot" else 0.01)
-        case "gymnax" if plain(env_id) == "pendulumv1":
-            return replace(args, total_timesteps=1e6, num_envs=16, gamma=0.95, ent_coef=0.0, norm_reward=True)
-    return args
+    """The tuned arguments for an environment."""
+    return with_flags(Args(env_id=env_id), tuned_flags(env_id))
 
 
 def num_updates(args: Args) -> int:
@@ -139,52 +165,54 @@ def num_updates(args: Args) -> int:
 
 
 def check(args: Args, env: Env) -> None:
-    """Refuse arguments that cannot work, before anything compiles."""
-    require_range(args, 1, math.inf, "num_envs num_steps num_minibatches update_epochs hidden_size num_layers")
-    require_range(args, 0, math.inf, "learning_rate clip_coef ent_coef vf_coef target_kl")
-    require_range(args, 1e-9, math.inf, "max_grad_norm")
-    require_range(args, 0, 1, "gamma gae_lambda")
-    require_range(args, args.num_envs * args.num_steps, math.inf, "total_timesteps")
+    """Refuse arguments that do not fit together, before anything compiles."""
+    batch_size = args.num_envs * args.num_steps
     shares = args.num_minibatches // math.gcd(args.num_minibatches, args.num_steps) * jax.device_count()
+    require(args.total_timesteps >= batch_size, f"--total-timesteps must be at least {batch_size}, one rollout")
     require_multiple(args, "num_envs", shares, "what lets each device cut its steps into --num-minibatches")
+    require(batch_size > args.num_minibatches or not args.norm_adv, "minibatches of one step need --no-norm-adv")
 
 
 # ---- Features and heads (repeated) ----
+
+# Channels, kernel size and stride of each convolution.
+LARGE_CNN = [(32, 8, 4), (64, 4, 2), (64, 3, 1)]  # from 36 pixels up (Mnih et al. 2015)
+SMALL_CNN = [(16, 3, 1)]
 
 
 class Features(nnx.Module):
     """The given parts of a flat observation as one vector, with a CNN on each image."""
 
-    def __init__(self, parts: list[Part], cnn: bool, dtype: Any, rngs: nnx.Rngs):
-        self.parts, self.size = tuple(parts), 0
+    def __init__(self, args: Args, parts: list[Part], rngs: nnx.Rngs):
+        self.parts = tuple(parts)
         self.cnns = nnx.List[nnx.Sequential]()
-        conv = partial(nnx.Conv, padding="VALID", dtype=dtype, rngs=rngs)
+        self.size = 0
+        conv = partial(nnx.Conv, padding="VALID", dtype=compute_dtype(args), rngs=rngs)
         for _, shape in parts:
             layers: list[Callable] = []
-            if cnn and len(shape) == 3 and min(shape[:2]) >= 3:
-                pixels = [(32, 8, 4), (64, 4, 2), (64, 3, 1)]  # channels, kernel, stride (Mnih et al. 2015)
-                for channels, kernel, stride in pixels if min(shape[:2]) >= 36 else [(16, 3, 1)]:
+            if args.cnn and len(shape) == 3 and min(shape[:2]) >= 3:
+                for channels, kernel, stride in LARGE_CNN if min(shape[:2]) >= 36 else SMALL_CNN:
                     layers += [conv(shape[2], channels, (kernel, kernel), stride), nnx.relu]
                     shape = (*((side - kernel) // stride + 1 for side in shape[:2]), channels)
             self.cnns.append(nnx.Sequential(*layers))
             self.size += math.prod(shape)
 
     def __call__(self, obs: Array) -> Array:
-        batch, features = obs.shape[:-1], []
+        features = []
         for (start, shape), cnn in zip(self.parts, self.cnns, strict=True):
             part = obs[..., start : start + math.prod(shape)].reshape(-1, *shape)
-            features.append(cnn(part).reshape(*batch, -1))
+            features.append(cnn(part).reshape(*obs.shape[:-1], -1))
         return jnp.concatenate(features, axis=-1)
 
 
 def mlp(args: Args, sizes: list[int], gain: float, rngs: nnx.Rngs) -> nnx.Sequential:
     """Layers of these sizes, from input to output. The last has the given gain and computes in float32."""
+    orthogonal = nnx.initializers.orthogonal
     layers: list[Callable] = []
-    linear, orthogonal = partial(nnx.Linear, rngs=rngs), nnx.initializers.orthogonal
     for inputs, outputs in itertools.pairwise(sizes[:-1]):
-        layers.append(linear(inputs, outputs, kernel_init=orthogonal(2**0.5), dtype=compute_dtype(args)))
+        layers.append(nnx.Linear(inputs, outputs, kernel_init=orthogonal(2**0.5), dtype=compute_dtype(args), rngs=rngs))
         layers.append(getattr(nnx, args.activation))
-    return nnx.Sequential(*layers, linear(*sizes[-2:], kernel_init=orthogonal(gain)))
+    return nnx.Sequential(*layers, nnx.Linear(sizes[-2], sizes[-1], kernel_init=orthogonal(gain), rngs=rngs))
 
 
 # ---- Agent ----
@@ -195,25 +223,33 @@ class Agent(nnx.Module):
 
     def __init__(self, args: Args, env: Env, rngs: nnx.Rngs):
         def network(outputs: int, gain: float) -> nnx.Sequential:
-            features = Features(list(env.parts.values()), args.cnn, compute_dtype(args), rngs)
+            features = Features(args, list(env.parts.values()), rngs)
             sizes = [features.size, *[args.hidden_size] * args.num_layers, outputs]
             return nnx.Sequential(features, mlp(args, sizes, gain, rngs))
 
-        self.actor, self.critic = network(env.num_outputs, 0.01), network(1, 1.0)
+        self.actor = network(env.num_outputs, gain=0.01)
+        self.critic = network(1, gain=1.0)
         self.log_std = None if env.choices else nnx.Param(jnp.zeros(env.num_outputs))
-        self.choices = env.choices
+        self.branches = env.branches
 
-    def actions(self, x: Array) -> distrax.Distribution:
+    def distribution(self, obs: Array) -> distrax.Distribution:
+        outputs = self.actor(obs)
         if self.log_std is None:
-            return distrax.Independent(distrax.Categorical(branch_logits(self.choices, self.actor(x))), 1)
-        return distrax.Independent(distrax.Normal(self.actor(x), jnp.exp(self.log_std[...])), 1)
+            return distrax.Independent(distrax.Categorical(self.branches.logits(outputs, obs)), 1)
+        return distrax.Independent(distrax.Normal(outputs, jnp.exp(self.log_std[...])), 1)
 
-    def value(self, x: Array) -> Array:
-        return self.critic(x)[..., 0]
+    def value(self, obs: Array) -> Array:
+        return self.critic(obs)[..., 0]
+
+
+class Decision(NamedTuple):
+    memory: None
+    action: Array
+    log_prob: Array
 
 
 class Policy(NamedTuple):
-    """All that acting needs. This is what `policies/` holds."""
+    """All that acting needs. Training, evaluation, video and `load_policy` all act through it."""
 
     agent: Agent
     obs_stats: Stats | None
@@ -221,9 +257,14 @@ class Policy(NamedTuple):
     def begin(self, num_envs: int, key: Array) -> None:
         """There is no memory to start."""
 
-    def act(self, memory: None, obs: Array, age: Array, key: Array, greedy: bool) -> tuple[None, Array]:
-        actions = self.agent.actions(normalize(self.obs_stats, obs))
-        return None, actions.mode() if greedy else actions.sample(seed=key)
+    def observe(self, timestep: TimeStep) -> Array:
+        """What the networks are given."""
+        return normalize(self.obs_stats, timestep.obs)
+
+    def act(self, memory: None, timestep: TimeStep, key: Array, greedy: bool) -> Decision:
+        distribution = self.agent.distribution(self.observe(timestep))
+        action = distribution.mode() if greedy else distribution.sample(seed=key)
+        return Decision(memory, action, distribution.log_prob(action))
 
 
 # ---- PPO ----
@@ -231,7 +272,7 @@ class Policy(NamedTuple):
 
 
 class Transition(NamedTuple):
-    obs: tuple[Array, Array]  # see `pack`
+    timestep: TimeStep
     action: Array
     log_prob: Array
     value: Array
@@ -259,11 +300,12 @@ def compute_gae(steps: Transition, next_value: Array, gamma: float, gae_lambda: 
     return jax.lax.scan(accumulate, jnp.zeros_like(td_error[0]), (td_error, decay), reverse=True)[1]
 
 
-def ppo_loss(agent: Agent, args: Args, env: Env, state: TrainState, batch: Batch) -> tuple[Array, Metrics]:
+def ppo_loss(agent: Agent, args: Args, state: TrainState, batch: Batch) -> tuple[Array, Metrics]:
     """The clipped loss of steps [N] on this device."""
     steps, advantage = batch
-    x = normalize(state.policy.obs_stats, unpack(env, steps.obs))
-    actions, value = agent.actions(x), agent.value(x)
+    obs = state.policy.observe(steps.timestep)
+    distribution = agent.distribution(obs)
+    value = agent.value(obs)
 
     target = steps.value + advantage
     value_error = (value - target) ** 2
@@ -275,34 +317,34 @@ def ppo_loss(agent: Agent, args: Args, env: Env, state: TrainState, batch: Batch
     if args.norm_adv:
         mean, variance = moments(advantage)
         advantage = (advantage - mean) / (jnp.sqrt(variance) + 1e-8)
-    log_ratio = actions.log_prob(steps.action) - steps.log_prob
+    log_ratio = distribution.log_prob(steps.action) - steps.log_prob
     ratio = jnp.exp(log_ratio)
     clipped_ratio = jnp.clip(ratio, 1 - args.clip_coef, 1 + args.clip_coef)
     policy_loss = -jnp.minimum(ratio * advantage, clipped_ratio * advantage).mean()
 
-    entropy = actions.entropy().mean()
-    return policy_loss + args.vf_coef * value_loss - args.ent_coef * entropy, {
+    entropy = distribution.entropy().mean()
+    loss = policy_loss + args.vf_coef * value_loss - args.ent_coef * entropy
+    return loss, {
+        "losses/total_loss": loss,
         "losses/policy_loss": policy_loss,
         "losses/value_loss": value_loss,
         "losses/entropy": entropy,
         "losses/approx_kl": (ratio - 1 - log_ratio).mean(),
         "losses/clipfrac": (ratio != clipped_ratio).mean(),
-        "log_ratio": jnp.abs(log_ratio).max(),
+        "largest_log_ratio": over_devices(jax.lax.pmax, jax.lax.stop_gradient(jnp.abs(log_ratio).max())),
     }
 
 
-def gradients(agent: Agent, args: Args, env: Env, state: TrainState, batch: Batch) -> tuple[Agent, Metrics]:
+def gradients(agent: Agent, args: Args, state: TrainState, batch: Batch) -> tuple[Agent, Metrics]:
     """The loss's gradient and metrics over all devices."""
-    grads, metrics = jax.grad(ppo_loss, has_aux=True)(agent, args, env, state, batch)
-    log_ratio = over_devices(jax.lax.pmax, metrics["log_ratio"])
-    grads, metrics = over_devices(jax.lax.pmean, (grads, metrics))
-    return grads, metrics | {"log_ratio": log_ratio}
+    grads, metrics = jax.grad(ppo_loss, has_aux=True)(agent, args, state, batch)
+    return over_devices(jax.lax.pmean, (grads, metrics))
 
 
 def optimizer(args: Args, learning_rate: Array | float) -> optax.GradientTransformation:
     """On all weights as one vector, which takes fewer kernels. Drop `flatten` for a rule that needs their shapes."""
-    adam = optax.adam(learning_rate, eps=1e-5)
-    return optax.flatten(optax.chain(optax.clip_by_global_norm(args.max_grad_norm), adam))
+    clip = optax.clip_by_global_norm(args.max_grad_norm or math.inf)
+    return optax.flatten(optax.chain(clip, optax.adam(learning_rate, eps=1e-5)))
 
 
 # ---- One update ----
@@ -326,180 +368,199 @@ class TrainState(NamedTuple):
     updates: Array
 
 
+class Rollout(NamedTuple):
+    envs: Envs
+    steps: Transition  # [T, B]
+    next_value: Array  # [T, B], of what each step led to
+    metrics: Metrics
+
+
+class Learner(NamedTuple):
+    agent: Agent
+    opt_state: optax.OptState
+    stopped: Array  # by --target-kl
+
+
 def init(args: Args, env: Env, key: Array) -> TrainState:
     key, agent_key, env_key = jax.random.split(key, 3)
     agent = Agent(args, env, nnx.Rngs(agent_key))
-    policy = Policy(agent, Stats.initial(env.obs_size) if args.norm_obs else None)
-    envs = reset_envs(env, jax.random.split(env_key, args.num_envs))
-    actors = Actors(envs, jnp.zeros(args.num_envs))
-    return TrainState(policy, optimizer(args, 0.0).init(agent), Stats.initial(), actors, key, jnp.int32(0))
+    obs_stats = Stats.initial(env.obs_size, exempt=env.mask) if args.norm_obs else None
+    envs = jax.vmap(env.start)(jax.random.split(env_key, args.num_envs))
+    return TrainState(
+        policy=Policy(agent, obs_stats),
+        opt_state=optimizer(args, 0.0).init(agent),
+        return_stats=Stats.initial(),
+        actors=Actors(envs, discounted_return=jnp.zeros(args.num_envs)),
+        key=key,
+        updates=jnp.int32(0),
+    )
 
 
-def rollout(args: Args, env: Env, state: TrainState, key: Array) -> tuple[Envs, Transition, Array, Metrics]:
-    """Act for T steps -> the environments, the steps [T, B], the values they led to [T, B], metrics."""
-    policy, envs = state.policy, state.actors.envs
+def rollout(args: Args, env: Env, state: TrainState, key: Array) -> Rollout:
+    """Act for T steps."""
+    policy = state.policy
 
-    def value_of(obs: Array) -> Array:
-        return policy.agent.value(normalize(policy.obs_stats, obs))
+    def value_of(timestep: TimeStep) -> Array:
+        return policy.agent.value(policy.observe(timestep))
 
-    def step(carry: tuple[Envs, Pool], keys: Array) -> tuple[tuple[Envs, Pool], tuple]:
-        envs, pool = carry
+    def step(envs: Envs, keys: Array) -> tuple[Envs, Any]:
         action_key, env_key = keys
-        actions = policy.agent.actions(normalize(policy.obs_stats, envs.obs))
-        action = actions.sample(seed=action_key)
-        next_envs, pool, result = step_envs(env, envs, pool, action, env_key)
-        terminated = result.done
-        final_value = unknown = jnp.zeros_like(result.reward)
+        decision = policy.act(None, envs.timestep, action_key, greedy=False)
+        next_envs, outcome = step_envs(env, envs, decision.action, env_key)
+        terminated = outcome.terminated if args.bootstrap_timeouts else outcome.done
+        final_value = zeros = jnp.zeros_like(outcome.reward, jnp.float32)
         if args.bootstrap_timeouts:  # time limits are rare, so the critic sees final observations only at one
-            terminated = result.terminated
-            final_value = jax.lax.cond((result.done & ~terminated).any(), value_of, lambda _: unknown, result.final_obs)
-        obs, log_prob = pack(env, envs.obs), actions.log_prob(action)
-        transition = Transition(obs, action, log_prob, unknown, result.reward, terminated, result.done)
-        return (next_envs, pool), (transition, final_value, result.episodes)
+            final_value = jax.lax.cond((outcome.done & ~terminated).any(), value_of, lambda _: zeros, outcome.final)
+        transition = Transition(
+            timestep=envs.timestep,
+            action=decision.action,
+            log_prob=decision.log_prob,
+            value=zeros,
+            reward=outcome.reward,
+            terminated=terminated,
+            done=outcome.done,
+        )
+        return next_envs, (transition, final_value)
 
-    pool_key, key = jax.random.split(key)
-    carry = envs, make_pool(env, pool_key, len(envs.age), args.num_steps)
-    (envs, pool), (steps, final_value, episodes) = jax.lax.scan(step, carry, jax.random.split(key, (args.num_steps, 2)))
+    begin_key, key = jax.random.split(key)
+    envs = begin_rollout(env, state.actors.envs, args.num_steps, begin_key)
+    envs, (steps, final_value) = jax.lax.scan(step, envs, jax.random.split(key, (args.num_steps, 2)))
+    envs, metrics = end_rollout(env, envs)
+
     # Acting does not need the critic, so it runs afterwards, on batches as large as a minibatch.
-    rows = math.ceil(args.num_steps / args.num_minibatches)
-    value = jax.lax.map(lambda obs: value_of(unpack(env, obs)), steps.obs, batch_size=rows)
-    next_value = jnp.where(steps.done, final_value, jnp.concatenate([value[1:], value_of(envs.obs)[None]]))
-    return envs, steps._replace(value=value), next_value, episode_metrics(env, episodes, pool)
+    value = jax.lax.map(value_of, steps.timestep, batch_size=math.ceil(args.num_steps / args.num_minibatches))
+    later_value = jnp.concatenate([value[1:], value_of(envs.timestep)[None]])
+    next_value = jnp.where(steps.done, final_value, later_value)
+    return Rollout(envs, steps._replace(value=value), next_value, metrics)
 
 
-def learn(args: Args, env: Env, state: TrainState, batch: Batch, key: Array) -> tuple[Agent, optax.OptState, Metrics]:
+def learn(args: Args, state: TrainState, batch: Batch, key: Array) -> tuple[Learner, Metrics]:
     """Epochs of minibatch gradient steps on one rollout."""
-    learning_rate = args.learning_rate * (1 - state.updates / num_updates(args) if args.anneal_lr else 1)
+    remaining = 1 - state.updates / float(num_updates(args))
+    learning_rate = args.learning_rate * remaining if args.anneal_lr else args.learning_rate
     batch = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), batch)
 
-    def descend(learner: tuple, rows: Array) -> tuple[tuple, Metrics]:
-        agent, opt_state = learner
-        grads, metrics = gradients(agent, args, env, state, jax.tree.map(lambda x: x[rows], batch))
-        changes, opt_state = optimizer(args, learning_rate).update(grads, opt_state, agent)
-        return (optax.apply_updates(agent, changes), opt_state), metrics
+    def train_step(learner: Learner, rows: Array) -> tuple[Learner, Metrics]:
+        grads, metrics = gradients(learner.agent, args, state, jax.tree.map(lambda x: x[rows], batch))
+        changes, opt_state = optimizer(args, learning_rate).update(grads, learner.opt_state, learner.agent)
+        return learner._replace(agent=optax.apply_updates(learner.agent, changes), opt_state=opt_state), metrics
 
-    def epoch(carry: tuple[tuple, Array], key: Array) -> tuple[tuple[tuple, Array], tuple[Metrics, Array]]:
-        learner, counts = carry
-        order = jax.random.permutation(key, len(batch.advantage)).reshape(args.num_minibatches, -1)
-        trained, metrics = jax.lax.scan(descend, learner, order)
-        if args.target_kl is None:
-            return (trained, counts), (metrics, counts)
-        carry = optax.tree.where(counts, trained, learner)
-        return (carry, counts & (metrics["losses/approx_kl"][-1] <= args.target_kl)), (metrics, counts)
+    def train_epoch(learner: Learner, key: Array) -> tuple[Learner, Metrics]:
+        order = jax.random.permutation(key, len(batch.advantage))
+        return jax.lax.scan(train_step, learner, order.reshape(args.num_minibatches, -1))
 
-    carry, keys = ((state.policy.agent, state.opt_state), jnp.bool(True)), jax.random.split(key, args.update_epochs)
-    ((agent, opt_state), _), (metrics, counted) = jax.lax.scan(epoch, carry, keys)
+    def train_until_target_kl(learner: Learner, key: Array) -> tuple[Learner, Metrics]:
+        skipped = optax.tree.full_like(jax.eval_shape(train_epoch, learner, key)[1], jnp.nan)
+        learner, metrics = jax.lax.cond(learner.stopped, lambda *_: (learner, skipped), train_epoch, learner, key)
+        return learner._replace(stopped=learner.stopped | (metrics["losses/approx_kl"][-1] > args.target_kl)), metrics
+
+    learner = Learner(state.policy.agent, state.opt_state, stopped=jnp.bool(False))
+    epoch = train_epoch if args.target_kl is None else train_until_target_kl
+    learner, history = jax.lax.scan(epoch, learner, jax.random.split(key, args.update_epochs))
     # No weight has changed at the first minibatch, so its log-ratio is the gap between acting and learning.
-    first = {"losses/first_log_ratio": metrics.pop("log_ratio")[0, 0], "charts/learning_rate": learning_rate}
-    return agent, opt_state, first | {name: x.mean(where=counted[:, None]) for name, x in metrics.items()}
+    metrics = {"losses/first_log_ratio": history.pop("largest_log_ratio")[0, 0], "charts/learning_rate": learning_rate}
+    return learner, metrics | jax.tree.map(jnp.nanmean, history)
 
 
 def update(args: Args, env: Env, state: TrainState) -> tuple[TrainState, Metrics]:
     """Act, then learn. Every entry of the metrics is logged."""
     key, device_key = jax.random.split(state.key)
     act_key, learn_key = jax.random.split(jax.random.fold_in(device_key, device_index()))
-    envs, steps, next_value, episodes = rollout(args, env, state, act_key)
+    envs, steps, next_value, metrics = rollout(args, env, state, act_key)
 
-    return_stats, discounted_return = state.return_stats, state.actors.discounted_return
+    return_stats = state.return_stats
+    discounted_return = state.actors.discounted_return
     if args.norm_reward:
         discounted_return, returns = running_returns(discounted_return, steps.reward, steps.done, args.gamma)
         return_stats = return_stats.update(returns)
         steps = steps._replace(reward=steps.reward / jnp.sqrt(return_stats.variance + 1e-8))
     advantage = compute_gae(steps, next_value, args.gamma, args.gae_lambda)
-    agent, opt_state, losses = learn(args, env, state, Batch(steps, advantage), learn_key)
+    learner, losses = learn(args, state, Batch(steps, advantage), learn_key)
 
-    obs_stats = state.policy.obs_stats  # they move only now, so acting and learning saw the same inputs
-    policy = Policy(agent, obs_stats.update(unpack(env, steps.obs)) if obs_stats else None)
-    metrics = episodes | losses | finite(observation=steps.obs, reward=steps.reward, weights=policy)
-    metrics["steps"] = args.num_envs * args.num_steps
+    # The statistics move only now, so acting and learning saw the same inputs.
+    obs_stats = state.policy.obs_stats.update(steps.timestep.obs) if state.policy.obs_stats else None
+    metrics |= losses
     metrics["charts/value_mean"] = moments(steps.value)[0]
     metrics["losses/explained_variance"] = 1 - moments(advantage)[1] / moments(steps.value + advantage)[1]
-    actors = Actors(envs, discounted_return)
-    return TrainState(policy, opt_state, return_stats, actors, key, state.updates + 1), metrics
+    state = state._replace(
+        policy=Policy(learner.agent, obs_stats),
+        opt_state=learner.opt_state,
+        return_stats=return_stats,
+        actors=Actors(envs, discounted_return),
+        key=key,
+        updates=state.updates + 1,
+    )
+    return state, metrics
 
 
-# ---- Rollout helpers (repeated) ----
+# ==== The fold ====
+# What follows is the same in every script, and a fork does not edit it. It calls `Policy`, `init` and `update`,
+# saves the TrainState, and logs the metrics. The algorithm uses these names from it:
+#
+#   Env               obs_size; parts, a Part(start, shape) for each entry of the flat observation; num_outputs;
+#                     choices, the sizes of the discrete branches, or none if actions are floats in [-1, 1];
+#                     branches.logits(outputs, obs), with -inf for what is illegal; start(key), a new episode
+#   TimeStep          obs, age (0 at an episode's first step), prev_action and prev_reward (zeros there)
+#   Envs              episodes in progress, whose `timestep` is the one to act on
+#   Outcome           of an action: reward, terminated, done, and final, the TimeStep before any reset
+#   step_envs         steps Envs and restarts those that end, between begin_rollout and end_rollout
+#   Stats             a running mean and variance, for normalize(stats, obs) and for running_returns
+#   moments           mean and variance over all devices; over_devices(jax.lax.pmean, x) is any such reduction
+#   require           refuses bad arguments with a message, as does require_multiple
+#   compute_dtype     --compute-dtype, with auto resolved
 
-
-class Envs(NamedTuple):
-    """A batch of environments in mid-episode."""
-
-    obs: Array
-    state: Any
-    age: Array
-    episode_return: Array
+# ---- Rollouts (repeated) ----
 
 
 class Pool(NamedTuple):
-    """Fresh worlds, made in one batch for a rollout where a reset is dear, and how many were handed out."""
+    """Fresh worlds, made in one batch for a rollout where a reset is expensive."""
 
-    worlds: Envs | None
+    worlds: Envs
     used: Array
 
 
-class StepResult(NamedTuple):
-    final_obs: Array  # what the step led to, before any reset
-    reward: Array
-    terminated: Array
-    done: Array
-    episodes: Array  # sums over the episodes that ended: count, return, length, extras
+def begin_rollout(env: Env, envs: Envs, num_steps: int, key: Array) -> Envs:
+    num_envs = len(envs.episode_return)
+    envs = envs._replace(tally=optax.tree.zeros_like(envs.tally))
+    if not env.abilities.steps_per_world:
+        return envs
+    size = num_envs * num_steps // env.abilities.steps_per_world + 8
+    worlds = jax.vmap(env.start)(jax.random.split(key, size))
+    return envs._replace(pool=Pool(worlds._replace(tally=None), used=jnp.int32(0)))
 
 
-def reset_envs(env: Env, keys: Array) -> Envs:
-    obs, state = jax.vmap(env.reset)(keys)
-    return Envs(obs, state, age=jnp.zeros(len(keys), jnp.int32), episode_return=jnp.zeros(len(keys)))
-
-
-def make_pool(env: Env, key: Array, num_envs: int, num_steps: int) -> Pool:
-    size = num_envs * math.ceil(num_steps / 128)  # about twice as many as Craftax needs
-    return Pool(reset_envs(env, jax.random.split(key, size)) if env.pooled else None, jnp.int32(0))
-
-
-def restart(env: Env, envs: Envs, pool: Pool, done: Array, keys: Array) -> tuple[Envs, Pool]:
-    """Begin a new episode in the environments that are done."""
-    count, worlds = len(done), pool.worlds
-    if worlds is None:
-        return jax.vmap(optax.tree.where)(done, reset_envs(env, keys), envs), pool
-    # A Craftax state is 273 kB and few end at once, so only their rows are rewritten, a chunk at a time.
-    chunk = math.ceil(count / 64)
-    ended = jnp.nonzero(done, size=count + chunk, fill_value=count)[0]
-
-    def rewrite(index: Array, envs: Envs) -> Envs:
-        ranks = index * chunk + jnp.arange(chunk)
-        rows, picks = ended[ranks], (pool.used + ranks) % len(worlds.age)
-        return jax.tree.map(lambda x, new: x.at[rows].set(new[picks], mode="drop"), envs, worlds)
-
-    envs = jax.lax.fori_loop(0, (done.sum() + chunk - 1) // chunk, rewrite, envs)
-    return envs, Pool(worlds, pool.used + done.sum())
-
-
-def step_envs(env: Env, envs: Envs, pool: Pool, action: Array, key: Array) -> tuple[Envs, Pool, StepResult]:
+def step_envs(env: Env, envs: Envs, action: Array, key: Array) -> tuple[Envs, Outcome]:
     step_keys, reset_keys = jax.random.split(key, (2, len(action)))
-    obs, state, reward, terminated, done, extras = jax.vmap(env.step)(step_keys, envs.state, action)
-    envs = Envs(obs, state, envs.age + 1, envs.episode_return + reward)
-    episodes = jnp.column_stack([done, envs.episode_return, envs.age, extras]).sum(0, where=done[:, None])
-    return *restart(env, envs, pool, done, reset_keys), StepResult(obs, reward, terminated, done, episodes)
+    stepped, outcome = jax.vmap(env.advance)(step_keys, envs._replace(pool=None), action)
+    rows = stepped._replace(tally=None)
+    if pool := envs.pool:
+        turn = (pool.used + jnp.cumsum(outcome.done) - 1) % len(pool.worlds.episode_return)
+        rows = (env.replace_rows or replace_rows)(rows, pool.worlds, jnp.where(outcome.done, turn, -1))
+        pool = pool._replace(used=pool.used + outcome.done.sum(dtype=jnp.int32))
+    else:
+        fresh = jax.vmap(env.start)(reset_keys, rows.state)
+        rows = jax.vmap(optax.tree.where)(outcome.done, fresh._replace(tally=None), rows)
+    return rows._replace(tally=stepped.tally, pool=pool), outcome._replace(final=stepped.timestep)
 
 
-def episode_metrics(env: Env, episodes: Array, pool: Pool) -> Metrics:
-    """Means over the episodes that ended in a rollout, on any device."""
-    metrics = episode_means(env, over_devices(jax.lax.psum, episodes.sum(0)))
-    if pool.worlds is not None:
-        reused = jnp.maximum(pool.used - len(pool.worlds.age), 0)
+def replace_rows(tree: Any, fresh: Any, source: Array) -> Any:
+    """Row i becomes row source[i] of `fresh`, unless that is -1. Rows are large and few change, so no other is read."""
+    chunk = math.ceil(len(source) / 64)
+    changed = jnp.nonzero(source >= 0, size=len(source) + chunk, fill_value=len(source))[0]
+
+    def rewrite(index: Array, tree: Any) -> Any:
+        rows = changed[index * chunk + jnp.arange(chunk)]
+        return jax.tree.map(lambda old, new: old.at[rows].set(new[source[rows]], mode="drop"), tree, fresh)
+
+    return jax.lax.fori_loop(0, ((source >= 0).sum() + chunk - 1) // chunk, rewrite, tree)
+
+
+def end_rollout(env: Env, envs: Envs) -> tuple[Envs, Metrics]:
+    metrics = episode_metrics(env, envs.tally.episodes)
+    if envs.pool:
+        reused = jnp.maximum(envs.pool.used - len(envs.pool.worlds.episode_return), 0)
         metrics["charts/reused_worlds"] = over_devices(jax.lax.psum, reused)
-    return metrics
-
-
-def pack(env: Env, obs: Array) -> tuple[Array, Array]:
-    """Store observations without loss, their binary values as bits: on Craftax, in 4% of the space."""
-    return jnp.packbits(obs[..., : env.binary] > 0, axis=-1), obs[..., env.binary :]
-
-
-def unpack(env: Env, packed: tuple[Array, Array]) -> Array:
-    bits, rest = packed
-    table = jnp.unpackbits(jnp.arange(256, dtype=jnp.uint8)[:, None], axis=1)
-    values = jnp.float32(table)[bits]  # on a CPU, looking bytes up is faster than shifting their bits
-    return jnp.concatenate([jax.lax.collapse(values, -2)[..., : env.binary], rest], axis=-1)
+    return envs._replace(pool=None), metrics
 
 
 def running_returns(start: Array, reward: Array, done: Array, gamma: float) -> tuple[Array, Array]:
@@ -513,12 +574,64 @@ def running_returns(start: Array, reward: Array, done: Array, gamma: float) -> t
     return jax.lax.scan(accumulate, start, (reward, done))
 
 
-# ---- Environments (repeated) ----
+# ---- Episodes (repeated) ----
 
-CRAFTAX = {"craftax": "Craftax-Symbolic-v1", "craftax-classic": "Craftax-Classic-Symbolic-v1"}
-CRAFTAX_IDS = [*CRAFTAX.values(), "Craftax-Pixels-v1", "Craftax-Classic-Pixels-v1"]
+Metrics = dict[str, Any]
+AXIS = "devices"
+MAX_EPISODE_STEPS = 200_000  # for whatever waits for an episode's end; twice Craftax's limit
 
 
+class TimeStep(NamedTuple):
+    stored: Any  # the observation, perhaps packed
+    age: Array
+    prev_action: Array
+    prev_reward: Array
+
+    @property
+    def obs(self) -> Array:
+        return jnp.concatenate([unpack(piece) for piece in jax.tree.leaves(self.stored)], axis=-1)
+
+
+def unpack(piece: Array) -> Array:
+    """As float32. An int8 holds eight bits, and a uint8 is a pixel."""
+    if piece.dtype == jnp.int8:  # on a CPU, looking bytes up is faster than shifting their bits
+        table = jnp.unpackbits(jnp.arange(256, dtype=jnp.uint8)[:, None], axis=1)
+        return jax.lax.collapse(jnp.float32(table)[piece.view(jnp.uint8)], -2)
+    return jnp.float32(piece / 255 if piece.dtype == jnp.uint8 else piece)
+
+
+class Tally(NamedTuple):
+    """What each environment went through in this update. The training loop finds it in the state."""
+
+    steps: Array
+    faults: dict[str, Array]  # whether each thing that must end the run has happened
+    episodes: Stats  # of those that ended: return, length, extras
+
+    def playing(self) -> Array:
+        """Whether the first episode is still to be waited for."""
+        return (self.episodes.count == 0) & (self.steps < MAX_EPISODE_STEPS)
+
+    def all_faults(self) -> dict[str, Array]:
+        endless = (self.episodes.count == 0) & ~self.playing()
+        return self.faults | {f"an episode that is not over after {MAX_EPISODE_STEPS:,} steps": endless}
+
+
+class Envs(NamedTuple):
+    timestep: TimeStep
+    state: Any
+    episode_return: Array
+    tally: Any
+    pool: Any = None
+
+
+class Outcome(NamedTuple):
+    reward: Array
+    terminated: Array
+    done: Array
+    final: Any = None  # the TimeStep that the action led to, before any reset
+
+
+@jax.tree_util.register_static
 class Part(NamedTuple):
     """Where one entry of an observation starts in the flat vector, and its shape."""
 
@@ -526,27 +639,17 @@ class Part(NamedTuple):
     shape: tuple[int, ...]
 
 
-@dataclass(frozen=True, eq=False)
-class Env:
-    """One environment of any library, as pure functions. It never resets by itself.
+class Branches(NamedTuple):
+    """The sizes of the discrete choices that make an action, and where the observation says which are legal."""
 
-    Observations are flat float32 vectors. Actions are vectors too: an integer for each discrete
-    branch, or floats for which [-1, 1] spans the bounds.
-    """
+    sizes: tuple[int, ...]
+    mask: Part | None
 
-    id: str
-    reset: Callable  # key -> obs, state
-    step: Callable  # key, state, action -> obs, state, reward, terminated, done, extras
-    encode: Callable  # the library's observation -> ours
-    decode: Callable  # our action -> the library's
-    obs_size: int
-    parts: dict[str, Part]  # by the key of a dict observation
-    choices: tuple[int, ...]  # the size of each discrete branch; empty when actions are continuous
-    num_outputs: int  # the logits or means that a network must give
-    extras: tuple[str, ...]  # metric names of the values reported at an episode's end
-    binary: int  # how many leading observation values are always 0 or 1
-    pooled: bool  # a reset is too dear to compute at every step
-    source: Any  # the library's (environment, parameters)
+    def logits(self, outputs: Array, obs: Array) -> Array:
+        """[..., num_outputs] -> [..., branches, widest branch], with -inf for what cannot be chosen."""
+        exists = np.arange(max(self.sizes)) < np.array(self.sizes)[:, None]
+        legal = obs[..., self.mask.start + exists.cumsum().reshape(exists.shape) - 1] > 0 if self.mask else True
+        return jnp.where(exists & legal, outputs.reshape(*outputs.shape[:-1], *exists.shape), -jnp.inf)
 
 
 class Stats(NamedTuple):
@@ -555,60 +658,334 @@ class Stats(NamedTuple):
     count: Array  # type: ignore[assignment]
     mean: Array
     variance: Array
+    exempt: Part | None = None  # from `normalize`
 
     @staticmethod
-    def initial(*shape: int) -> Stats:
-        return Stats(jnp.zeros(()), jnp.zeros(shape), jnp.ones(shape))
+    def initial(*shape: int, exempt: Part | None = None) -> Stats:
+        return Stats(jnp.zeros(()), jnp.zeros(shape), jnp.ones(shape), exempt)
 
     def update(self, x: Array) -> Stats:
         """Take in the batches [..., *shape] of all devices."""
         x = x.reshape(-1, *self.mean.shape)
-        return self.merge(Stats(over_devices(jax.lax.psum, jnp.float32(len(x))), *moments(x, axis=0)))
+        return self.merge(over_devices(jax.lax.psum, jnp.float32(len(x))), *moments(x, axis=0))
 
-    def merge(self, other: Stats) -> Stats:
-        share, shift = other.count / jnp.maximum(self.count + other.count, 1), other.mean - self.mean
-        variance = (1 - share) * (self.variance + share * shift**2) + share * other.variance
-        return Stats(self.count + other.count, self.mean + share * shift, variance)
+    def merge(self, count: Array, mean: Array, variance: Array | float) -> Stats:
+        share = count / jnp.maximum(self.count + count, 1)
+        shift = mean - self.mean
+        variance = (1 - share) * (self.variance + share * shift**2) + share * variance
+        return Stats(self.count + count, self.mean + share * shift, jnp.asarray(variance), self.exempt)
 
 
 def normalize(stats: Stats | None, x: Array) -> Array:
-    return x if stats is None else jnp.clip((x - stats.mean) / jnp.sqrt(stats.variance + 1e-8), -10, 10)
+    if stats is None:
+        return x
+    scaled = jnp.clip((x - stats.mean) / jnp.sqrt(stats.variance + 1e-8), -10, 10)
+    if stats.exempt is None:
+        return scaled
+    offset = np.arange(x.shape[-1]) - stats.exempt.start
+    return jnp.where((offset >= 0) & (offset < math.prod(stats.exempt.shape)), x, scaled)
 
 
-def branch_logits(choices: tuple[int, ...], outputs: Array) -> Array:
-    """[..., num_outputs] -> [..., branches, widest branch], with -inf where a branch has no such choice."""
-    exists = np.arange(max(choices)) < np.array(choices)[:, None]
-    return jnp.where(exists, outputs.reshape(*outputs.shape[:-1], *exists.shape), -jnp.inf)
+def over_devices(reduce: Callable, x: Any, **options: Any) -> Any:
+    """A collective such as jax.lax.pmean. Outside shard_map there is one device, and it does nothing."""
+    return reduce(x, AXIS, **options) if AXIS in jax.sharding.get_abstract_mesh().manual_axes else x
 
 
-def episode_means(env: Env, sums: Array | np.ndarray) -> Metrics:
-    """Metrics from episodes' summed (count, return, length, extras). With none, the means are undefined."""
-    names, means = ("charts/episodic_return", "charts/episodic_length", *env.extras), sums[1:] / sums[0]
-    metrics = {"charts/episodes": sums[0], **dict(zip(names, means, strict=True))}
-    if env.id in CRAFTAX_IDS:
-        metrics["charts/score"] = 100 * means[0] / (22 if "Classic" in env.id else 226)  # of all rewards
-        metrics["charts/crafter_score"] = jnp.expm1(jnp.log1p(means[2:]).mean())  # Hafner 2021
+def device_index() -> Array | int:
+    return over_devices(lambda _, axis: jax.lax.axis_index(axis), 0)
+
+
+def moments(x: Array, axis: int | None = None) -> tuple[Array, Array]:
+    mean = over_devices(jax.lax.pmean, x.mean(axis))
+    return mean, over_devices(jax.lax.pmean, ((x - mean) ** 2).mean(axis))
+
+
+def not_finite(tree: Any) -> Array:
+    return ~jnp.array([jnp.isfinite(x).all() for x in jax.tree.leaves(tree)]).all()
+
+
+def episode_metrics(env: Env, episodes: Stats, where: Array | bool = True) -> Metrics:
+    """Means over the episodes of some environments, on all devices. With no episode they are NaN."""
+    weights = (episodes.count * where)[..., None]
+
+    def total(x: Array | float) -> Array:
+        return over_devices(jax.lax.psum, (weights * x).sum(range(weights.ndim - 1), where=weights > 0))
+
+    count = total(1.0)[0]
+    means = total(episodes.mean) / count
+    stds = jnp.sqrt(total(episodes.variance + (episodes.mean - means) ** 2) / count)
+    metrics = dict(zip(("charts/episodic_return", "charts/episodic_length", *env.extras), means, strict=True))
+    metrics |= {"charts/episodes": count, "charts/episodic_return_std": stds[0], "charts/episodic_length_std": stds[1]}
+    if env.abilities.max_return:
+        metrics["charts/score"] = 100 * means[0] / env.abilities.max_return
+    if rates := [metrics[name] for name in env.extras if name.startswith("Achievements/")]:
+        metrics["charts/crafter_score"] = jnp.expm1(jnp.log1p(jnp.array(rates)).mean())  # Hafner 2021
     return metrics
 
 
-def plain(name: str) -> str:
-    return re.sub("[-_]", "", name.lower())
+# ---- Environments (repeated) ----
 
 
-def env_family(env_id: str) -> str:
-    """craftax, brax, ssl, minatar, gymnax, or user for a module:factory."""
-    known = re.search("^craftax|^brax(?=/)|^ssl(?=/)|minatar$", plain(env_id))
-    return "user" if ":" in env_id else known[0] if known else "gymnax"
+class Abilities(NamedTuple):
+    """What an environment may state, each as an attribute of this name."""
+
+    binary_observations: int = 0  # this many leading observation values are always 0 or 1, and are stored as bits
+    steps_per_world: int = 0  # a reset is expensive, so worlds are made in a batch, one for this many steps
+    max_return: float = 0  # the return that is a score of 100
+    on_host: bool = False  # a batch steps outside JAX, and `restart(state)` gives an ended episode's successor
 
 
-def brax_factory(name: str) -> Callable:
+class Step(NamedTuple):
+    obs: Any
+    state: Any
+    reward: Array
+    terminated: Array
+    done: Array
+    info: Any
+
+
+def gymnax_step(env: Any, params: Any, key: Array, state: Any, action: Any) -> Step:
+    """One step without a reset, of an environment or a wrapper written for gymnax 1.1 or 0.x."""
+    base = import_module("gymnax.environments.environment").Environment
+    overrides = {name for name in dir(base) if getattr(type(env), name, None) is not getattr(base, name)}
+    limit = getattr(params, "max_steps_in_episode", 0)
+    if overrides & {"is_terminal", "is_terminated"} == {"is_terminal"}:
+        env.is_terminated = env.is_terminal  # for the `discount` that such an environment inherits
+        limit = 0 if limit == 1 else limit  # 1 is inherited too
+    if "step" in overrides:
+        obs, state, reward, terminated, *truncated, info = env.step(key, state, action, params)
+        if truncated:
+            obs = optax.tree.where(jnp.any(terminated) | jnp.any(truncated[0]), info["final_observation"], obs)
+    else:
+        obs, state, reward, terminated, info = env.step_env(key, state, action, params)
+        timed = "is_truncated" in overrides or (limit and hasattr(state, "time"))
+        truncated = [env.is_truncated(state, params)] if timed else []
+    if not truncated or "is_terminated" in vars(env):
+        notice(f"Note: {type(env).__name__} follows gymnax 0.x, so its own time limits count as deaths.")
+    elif limit == 1:
+        notice("Note: episodes end after one step, as max_steps_in_episode is 1, gymnax's default.")
+    return Step(obs, state, reward, terminated, jnp.logical_or(terminated, sum(truncated)), info)
+
+
+def craftax_adapter(env: Any, params: Any) -> tuple[Callable, Abilities]:
+    """The step and the abilities of Craftax, or of a subclass or a wrapper of it."""
+    full = hasattr(env.static_env_params, "num_levels")
+    achievements = import_module("craftax.craftax.constants" if full else "craftax.craftax_classic.constants")
+    resets = type(env).step is import_module("craftax.environment_base.environment_bases").EnvironmentAutoReset.step
+    endless = params.replace(max_timesteps=2**31 - 1)  # Craftax calls a timeout death, so we keep the time
+
+    def step(key: Array, state: Any, action: Any) -> Step:
+        obs, state, reward, terminated, info = (env.step_env if resets else env.step)(key, state, action, endless)
+        world = state
+        while hasattr(world, "env_state"):
+            world = world.env_state
+        for each in achievements.Achievement:  # its own report is empty at a timeout
+            name = f"Achievements/{each.name.lower()}"
+            info[name] = jnp.maximum(info.get(name, 0), 100.0 * world.achievements[each.value])
+        return Step(obs, state, reward, terminated, terminated | (world.timestep >= params.max_timesteps), info)
+
+    one_hot_map = {(8268,): 8217, (1345,): 1323}.get(getattr(env.observation_space(params), "shape", (0,)), 0)
+    return step, Abilities(one_hot_map, steps_per_world=160 if full else 96, max_return=226 if full else 22)
+
+
+def nested(space: Any) -> Any:
+    """A Dict or a Tuple space as a dict or a tuple of plain spaces."""
+    if isinstance(inner := getattr(space, "spaces", None), dict):
+        return {name: nested(each) for name, each in inner.items()}
+    return space if inner is None else tuple(map(nested, inner))
+
+
+def encode(space: Any, obs: Any) -> dict[str, Array]:
+    """The entries of an observation of a nested space, by name. Integers are one-hot, and pixels stay uint8."""
+    if isinstance(space, dict | tuple):
+        keys = space if isinstance(space, dict) else range(len(space))
+        return {f"{key}/{name}".rstrip("/"): x for key in keys for name, x in encode(space[key], obs[key]).items()}
+    found, stated = ([size for size in shape if size != 1] for shape in (np.shape(obs), space.shape))
+    if math.prod(found) != math.prod(stated) or (found != stated and min(len(found), len(stated)) > 1):
+        raise ValueError(f"an observation has shape {np.shape(obs)}, but its space says {space.shape}")
+    x = jnp.asarray(obs).reshape(space.shape)
+    if hasattr(space, "n"):
+        return {"": jax.nn.one_hot(x - getattr(space, "start", 0), space.n, dtype=jnp.float32)}
+    if space.dtype == np.uint8 and np.max(space.high) == 255:
+        return {"": x if x.dtype == jnp.uint8 else x / 255}
+    return {"": jnp.float32(x)}
+
+
+def is_bounded(box: Any) -> np.ndarray:
+    """For each value of a Box. A huge bound stands for none."""
+    return np.broadcast_to(np.float64(box.high) / 2 - np.float64(box.low) / 2 < 5e8, box.shape)
+
+
+def decode(space: Any, action: Array) -> Array:
+    """An action as a plain space takes it, and always inside that space."""
+    if hasattr(space, "n"):
+        return action[0] + getattr(space, "start", 0)
+    whole = not jnp.issubdtype(space.dtype, jnp.floating)
+    limits: Any = jnp.iinfo(jnp.int32) if whole else jnp.finfo(jnp.float32)
+    low, high = (np.float64(bound).clip(limits.min, limits.max) for bound in (space.low, space.high))
+    centre = np.where(is_bounded(space), (high + low) / 2, np.clip(0, low, high))
+    radius = np.where(is_bounded(space), (high - low + whole) / 2, 1)
+    x = centre + radius * action.reshape(space.shape)
+    return jnp.clip((x.round() if whole else x).astype(limits.dtype), *np.array([low, high], limits.dtype))
+
+
+class Env:
+    """One environment of any library, as pure functions. It never resets by itself.
+
+    Observations are flat float32 vectors. Actions are vectors too: an integer for each discrete
+    branch, or floats for which [-1, 1] spans the bounds.
+    """
+
+    replace_rows: Callable | None = None  # a faster one, from `accelerate`
+
+    def __init__(self, env_id: str, env: Any, params: Any):
+        self.id = env_id
+        self.source = env, params
+        step: Callable = partial(gymnax_step, env, params)
+        abilities = Abilities()
+        if hasattr(env, "static_env_params") and hasattr(params, "day_length"):
+            step, abilities = craftax_adapter(env, params)
+        self.abilities = Abilities._make(getattr(env, name, x) for name, x in abilities._asdict().items())
+        self.raw_reset = jax.jit(lambda key: env.reset(key, params))
+        self.raw_step = jax.jit(lambda key, state, action: step(key, state, self.decode(action)))
+        obs, state = jax.eval_shape(self.raw_reset, jax.random.key(0))
+        self.read_spaces(obs)
+        self.trace_step(state)
+
+    def read_spaces(self, obs: Any) -> None:
+        env, params = self.source
+        self.obs_space = nested(env.observation_space(params))
+        entries = jax.eval_shape(partial(encode, self.obs_space), obs)
+        *starts, self.obs_size = itertools.accumulate((x.size for x in entries.values()), initial=0)
+        self.parts = {name: Part(start, x.shape) for start, (name, x) in zip(starts, entries.items(), strict=True)}
+        self.pixels = [x.dtype == jnp.uint8 for x in entries.values()]
+
+        self.action_space = nested(env.action_space(params))
+        spaces = jax.tree.leaves(self.action_space)
+        self.choices = tuple(int(space.n) for space in spaces if hasattr(space, "n") and not space.shape)
+        if len(self.choices) != len(spaces) and not all(hasattr(space, "low") for space in spaces):
+            raise TypeError("its actions must be all Discrete or all Box, alone or in a Tuple or a Dict")
+        self.bounded = () if self.choices else tuple(x for space in spaces for x in is_bounded(space).ravel().tolist())
+        self.num_outputs = len(self.choices) * max(self.choices) if self.choices else len(self.bounded)
+        self.no_action = np.zeros(len(self.choices) or self.num_outputs, np.int32 if self.choices else np.float32)
+        self.mask = self.parts.get("action_mask") if self.choices else None
+        if self.mask and math.prod(self.mask.shape) != sum(self.choices):
+            raise TypeError(f"its action_mask must have {sum(self.choices)} values, but has shape {self.mask.shape}")
+        self.branches = Branches(self.choices, self.mask)
+
+    def trace_step(self, first: Any) -> None:
+        """Show faults before anything compiles, and find the types that the state settles on."""
+        self.state_types = first
+        for _ in range(32):  # an integer 0 from a reset may take some steps to become a float
+            before = self.state_types
+            step = jax.eval_shape(self.raw_step, jax.random.key(0), before, self.no_action)
+            if jax.tree.map(jnp.shape, first) != jax.tree.map(jnp.shape, step.state):
+                raise TypeError("its state must have the same fields and shapes after a reset and after a step")
+            self.state_types = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), step.state)
+            if jax.tree.leaves(before) == jax.tree.leaves(self.state_types):
+                break
+        else:
+            raise TypeError("the types of its state change at every step")
+        jax.eval_shape(self.encode, step.obs)
+        self.info_names = [name for name in step.info if "/" in name or name == "success"]
+        self.extras = tuple("charts/success_rate" if name == "success" else name for name in self.info_names)
+        scalars = {"reward": step.reward, "ending": step.done} | {name: step.info[name] for name in self.info_names}
+        for name, x in scalars.items():
+            if x.size != 1:
+                raise TypeError(f"its {name} must be one number, but has shape {x.shape}")
+
+    def encode(self, obs: Any) -> Array:
+        entries = encode(self.obs_space, obs)
+        return jnp.concatenate([unpack(entries[name]).ravel() for name in self.parts])
+
+    def decode(self, action: Array) -> Any:
+        spaces, structure = jax.tree.flatten(self.action_space)
+        ends = np.cumsum([math.prod(space.shape) for space in spaces])
+        return jax.tree.unflatten(structure, map(decode, spaces, jnp.split(action, ends[:-1])))
+
+    def random_action(self, key: Array) -> Array:
+        if self.choices:
+            return jax.random.randint(key, self.no_action.shape, 0, np.array(self.choices), jnp.int32)
+        return jax.random.uniform(key, self.no_action.shape, jnp.float32, minval=-1)
+
+    def pack(self, obs: Array) -> list[Array]:
+        """An observation as `unpack` reads it: on Craftax, in 4% of the space. A false claim of bits gives NaN."""
+        if self.abilities.binary_observations > 8:
+            bits, rest = jnp.split(obs, [(self.abilities.binary_observations - 1) // 8 * 8])
+            return [jnp.packbits(bits > 0).view(jnp.int8), jnp.where(((bits == 0) | (bits == 1)).all(), rest, jnp.nan)]
+        entries = jnp.split(obs, [part.start for part in self.parts.values()][1:])
+        return [jnp.uint8(jnp.round(255 * x)) if pixels else x for x, pixels in zip(entries, self.pixels, strict=True)]
+
+    def typed(self, state: Any) -> Any:
+        return jax.tree.map(lambda x, like: jnp.asarray(x, like.dtype), state, self.state_types)
+
+    def reset(self, key: Array, ended: Any = None) -> tuple[Array, Any]:
+        restarts = self.abilities.on_host and ended is not None
+        obs, state = self.source[0].restart(ended) if restarts else self.raw_reset(key)
+        return self.encode(obs), self.typed(state)
+
+    def step(self, key: Array, state: Any, action: Array) -> Step:
+        step = self.raw_step(key, state, action)
+        reward, terminated, done = (jnp.float32(x).reshape(()) for x in (step.reward, step.terminated, step.done))
+        extras = jnp.array([step.info[name].reshape(()) for name in self.info_names], jnp.float32)
+        return Step(self.encode(step.obs), self.typed(step.state), reward, terminated > 0, done > 0, extras)
+
+    def faults(self, timestep: TimeStep, reward: Array) -> dict[str, Array]:
+        claim = ", or a value that is not among its binary_observations" if self.abilities.binary_observations else ""
+        faults = {f"NaN or infinity in the observation{claim}": not_finite(timestep.stored)}
+        faults["NaN or infinity in the reward"] = not_finite(reward)
+        if self.mask:
+            logits = self.branches.logits(jnp.zeros(self.num_outputs), timestep.obs)
+            faults["an action_mask that allows nothing"] = not_finite(logits.max(-1))
+        return faults
+
+    def start(self, key: Array, ended: Any = None) -> Envs:
+        """A new episode, as the scripts keep it."""
+        obs, state = self.reset(key, ended)
+        timestep = TimeStep(self.pack(obs), jnp.int32(0), jnp.asarray(self.no_action), jnp.float32(0))
+        tally = Tally(jnp.int32(0), self.faults(timestep, jnp.float32(0)), Stats.initial(2 + len(self.extras)))
+        return Envs(timestep, state, jnp.float32(0), optax.tree.zeros_like(tally))
+
+    def advance(self, key: Array, envs: Envs, action: Array) -> tuple[Envs, Outcome]:
+        """A step of such an episode."""
+        action = action.astype(self.no_action.dtype)
+        step = self.step(key, envs.state, action)
+        timestep = TimeStep(self.pack(step.obs), envs.timestep.age + 1, action, step.reward)
+        episode_return = envs.episode_return + step.reward
+        figures = jnp.where(step.done, jnp.hstack([episode_return, timestep.age, step.info]), 0)
+        faults = jax.tree.map(jnp.logical_or, envs.tally.faults, self.faults(envs.timestep, step.reward))
+        tally = Tally(envs.tally.steps + 1, faults, envs.tally.episodes.merge(step.done, figures, 0.0))
+        return Envs(timestep, step.state, episode_return, tally), Outcome(step.reward, step.terminated, step.done)
+
+
+def gymnax_factory(env_id: str) -> Callable:
+    gymnax = import_module("gymnax")
+
+    @wraps(type(gymnax.make(env_id)[0]), updated=())  # so that it has the constructor's signature
+    def factory(**options: Any) -> tuple:
+        env, params = gymnax.make(env_id, **options)
+        env.binary_observations = math.prod(env.obs_shape) if env_id.endswith("MinAtar") else 0
+        return env, params
+
+    return factory
+
+
+def craftax_factory(env_id: str) -> Callable:
+    env = import_module("craftax.craftax_env").make_craftax_env_from_name(env_id, auto_reset=False)
+    return lambda: (env, env.default_params)
+
+
+def ssl_factory(env_id: str) -> Callable:
+    return lambda: import_module("ssl_env").make(env_id.removeprefix("ssl/"))
+
+
+def brax_factory(env_id: str) -> Callable:
     """Brax behind gymnax's interface. Its own wrappers replay one start and lose the final observation."""
-    from brax import envs
     from gymnax.environments import environment, spaces
 
     class Brax(environment.Environment):
         def __init__(self, **options: Any):
-            self.brax = envs.get_environment(name, **options)
+            self.brax = import_module("brax.envs").get_environment(env_id.removeprefix("brax/"), **options)
 
         def reset_env(self, key: Array, params: Any) -> tuple:
             state = self.brax.reset(key)
@@ -627,176 +1004,166 @@ def brax_factory(name: str) -> Callable:
         def action_space(self, params: Any) -> Any:
             return spaces.Box(-1.0, 1.0, (self.brax.action_size,))
 
-    def factory(backend: str = "positional", max_steps_in_episode: int = 1000, **options: Any) -> tuple:
-        return Brax(backend=backend, **options), environment.EnvParams(max_steps_in_episode)
+    def factory(max_steps_in_episode: int = 1000, **options: Any) -> tuple:
+        options.setdefault("backend", "generalized" if env_id == "brax/swimmer" else "positional")
+        return Brax(**options), environment.EnvParams(max_steps_in_episode)
 
     return factory
 
 
-def find_env(env_id: str) -> tuple[str, Callable, Callable]:
-    """The id as its library spells it, a factory of (environment, parameters), and what takes its options."""
-    import gymnax  # only now: importing it starts JAX's backend, which must wait for jax.distributed
+CRAFTAX_IDS = [f"Craftax{game}-{view}-v1" for game in ("", "-Classic") for view in ("Symbolic", "Pixels")]
+ALIASES = {"craftax": "Craftax-Symbolic-v1", "craftaxclassic": "Craftax-Classic-Symbolic-v1"}
+LIBRARIES: dict[str, tuple[Callable, Callable]] = {  # by the start of their ids: the ids, and an id's factory
+    "craftax": (lambda: CRAFTAX_IDS, craftax_factory),
+    "brax/": (lambda: [f"brax/{name}" for name in import_module("brax.envs")._envs], brax_factory),
+    "ssl/": (lambda: [f"ssl/{name}" for name in import_module("ssl_env").TASKS], ssl_factory),
+    "": (lambda: import_module("gymnax").registered_envs, gymnax_factory),
+}
 
-    family = env_family(env_id)
-    if family == "user":
+
+def plain(name: str) -> str:
+    return re.sub("[-_]", "", name.lower())
+
+
+def find_env(env_id: str) -> tuple[str, Callable]:
+    """The id as its library spells it, and a factory of (environment, parameters) or else of None."""
+    if ":" in env_id:
         module, name = env_id.split(":", 1)
         sys.path += [] if os.getcwd() in sys.path else [os.getcwd()]
-        factory = getattr(importlib.import_module(module), name)
-        return env_id, factory, factory
-    ids = [*CRAFTAX, *CRAFTAX_IDS, *gymnax.registered_envs]
-    if plain(env_id).startswith("brax"):  # brax is slow to import
-        ids += [f"brax/{name}" for name in importlib.import_module("brax.envs")._envs]
-    if family == "ssl":
-        ids += [f"ssl/{name}" for name in importlib.import_module("ssl_env").TASKS]
-    spelled = {plain(name): CRAFTAX.get(name, name) for name in ids}
-    if plain(env_id) not in spelled:
-        nearest = [spelled[name] for name in difflib.get_close_matches(plain(env_id), spelled, cutoff=0)]
-        raise UsageError(f"--env-id {env_id} is unknown. The nearest are: {', '.join(nearest)}")
-    env_id = spelled[plain(env_id)]
-    name = env_id.split("/")[-1]
-    if family == "brax":
-        factory = brax_factory(name)
-    elif family == "ssl":
-        factory = lambda: importlib.import_module("ssl_env").make(name)
-    elif family == "craftax":
-        env = importlib.import_module("craftax.craftax_env").make_craftax_env_from_name(name, auto_reset=False)
-        factory = lambda: (env, env.default_params)
-    else:
-        return env_id, partial(gymnax.make, name), type(gymnax.make(name)[0])
-    return env_id, factory, factory
+        return env_id, getattr(import_module(module), name)
+    wanted = plain(ALIASES.get(plain(env_id), env_id))
+    ids, factory = next(library for start, library in LIBRARIES.items() if wanted.startswith(start))
+    return next(((name, factory(name)) for name in ids() if plain(name) == wanted), (env_id, lambda: None))
 
 
-def construct(factory: Callable, constructor: Callable, options: dict[str, Any]) -> tuple[Any, Any]:
-    """Give the constructor the options that it takes, and set the rest as environment parameters."""
-    takes = inspect.signature(constructor).parameters
+def construct(factory: Callable, options: dict[str, Any]) -> tuple[Any, Any] | None:
+    """Give the factory the options that it takes, and set the rest as environment parameters."""
+    takes = inspect.signature(factory).parameters
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in takes.values())
-    made = factory(**{name: value for name, value in options.items() if takes_any or name in takes})
-    if not (isinstance(made, tuple) and len(made) == 2):
-        raise TypeError(f"its factory must return (env, params), not {type(made).__name__}")
+    given = {name: value for name, value in options.items() if takes_any or name in takes}
+    if not (isinstance(made := factory(**given), tuple) and len(made) == 2):
+        return None
     env, params = made
     defaults = {name: parameter.default for name, parameter in takes.items()} | getattr(params, "__dict__", {})
     for name, value in options.items():
-        if name not in defaults and not takes_any:
-            raise UsageError(f"--env-kwargs {name} is unknown. This environment has: {', '.join(defaults)}")
-        if isinstance(value, str) and isinstance(defaults.get(name), int | float):
-            raise UsageError(f"--env-kwargs {name} takes a value like {defaults[name]}, not {value!r}")
-        if name not in takes and not takes_any:
-            params = params.replace(**{name: value})
+        require(name in defaults or takes_any, f"--env-kwargs {name} is unknown. There are: {', '.join(defaults)}")
+        mistyped = isinstance(value, str) and isinstance(defaults.get(name), int | float)
+        require(not mistyped, f"--env-kwargs {name} takes a value like {defaults.get(name)}, not {value!r}")
+        params = params if name in given else params.replace(**{name: value})
     return env, params
-
-
-def encode(space: Any, obs: Any) -> dict[str, Array]:
-    """An observation's entries by name, as float32: integers one-hot, and uint8 pixels within [0, 1]."""
-    if hasattr(space, "spaces"):
-        inner = space.spaces if isinstance(space.spaces, dict) else dict(enumerate(space.spaces))
-        entries = ((key, encode(subspace, obs[key])) for key, subspace in inner.items())
-        return {f"{key}/{name}".rstrip("/"): x for key, entry in entries for name, x in entry.items()}
-    if np.size(obs) != math.prod(space.shape):
-        raise ValueError(f"an observation has shape {np.shape(obs)}, but its space says {space.shape}")
-    x = jnp.asarray(obs).reshape(space.shape)
-    if hasattr(space, "n"):
-        return {"": jax.nn.one_hot(x, space.n)}
-    return {"": x / 255 if space.dtype == np.uint8 and np.max(space.high) == 255 else x.astype(jnp.float32)}
-
-
-def decode(space: Any, action: Array) -> Any:
-    """An action as the environment takes it, always within its bounds."""
-    if hasattr(space, "spaces"):
-        return tuple(action)
-    if hasattr(space, "n"):
-        return action[0]
-    bounded = np.isfinite(space.low) & np.isfinite(space.high)
-    low, high = np.where(bounded, space.low, -1), np.where(bounded, space.high, 1)
-    return jnp.clip((high + low) / 2 + (high - low) / 2 * action.reshape(space.shape), space.low, space.high)
-
-
-def transition(env: Any, params: Any, key: Array, state: Any, action: Any) -> tuple:
-    """One step with no reset -> obs, state, reward, terminated, truncated, info."""
-    from gymnax.environments.environment import Environment
-
-    if type(env).__module__.startswith("craftax."):  # it calls a timeout death, so we keep the time
-        # Its many short loops leave a GPU waiting between kernels. Unrolled, training is 1.4 times as fast.
-        with mock.patch("jax.lax.scan", partial(jax.lax.scan, unroll=jax.default_backend() != "cpu")):
-            obs, state, reward, done, _ = env.step_env(key, state, action, params.replace(max_timesteps=2**31 - 1))
-        achievements = importlib.import_module(type(env).__module__.split(".envs.")[0] + ".constants").Achievement
-        info = {f"Achievements/{each.name.lower()}": 100.0 * state.achievements[each.value] for each in achievements}
-        return obs, state, reward, done, state.timestep >= params.max_timesteps, info
-    if getattr(type(env), "step", None) is Environment.step:
-        obs, state, reward, terminated, info = env.step_env(key, state, action, params)
-        return obs, state, reward, terminated, env.is_truncated(state, params), info
-    _, state, reward, terminated, truncated, info = env.step(key, state, action, params)  # a wrapper
-    return info["final_observation"], state, reward, terminated, truncated, info
-
-
-def adapt(env_id: str, env: Any, params: Any) -> Env:
-    """Wrap an environment, and trace it once so that its faults show before anything compiles."""
-    obs_space, action_space, key = env.observation_space(params), env.action_space(params), jax.random.key(0)
-    branches = getattr(action_space, "spaces", [action_space])
-    choices = tuple(int(branch.n) for branch in branches if hasattr(branch, "n"))
-    if len(choices) != len(branches) and not hasattr(action_space, "low"):
-        raise TypeError("its action space must be Discrete, a Tuple of Discrete, or a Box")
-    num_outputs = len(choices) * max(choices) if choices else math.prod(action_space.shape)
-    action = jnp.zeros(len(choices), jnp.int32) if choices else jnp.zeros(num_outputs)
-    raw_reset = jax.jit(lambda key: env.reset(key, params))
-    raw_step = jax.jit(lambda key, state, x: transition(env, params, key, state, decode(action_space, x)))
-    first_obs, first = jax.eval_shape(raw_reset, key)
-    _, later, *scalars, info = jax.eval_shape(raw_step, key, first, action)
-    if jax.tree.map(jnp.shape, first) != jax.tree.map(jnp.shape, later):
-        raise TypeError("its state must have the same fields and shapes after a reset and after a step")
-    for name, x in zip(("reward", "terminated", "truncated"), scalars, strict=True):
-        if x.size != 1:
-            raise TypeError(f"its {name} must be one number, but has shape {x.shape}")
-    extras = [name for name in info if "/" in name or name == "success"]
-    parts, size = {}, 0
-    for name, x in jax.eval_shape(partial(encode, obs_space), first_obs).items():
-        parts[name], size = Part(size, x.shape), size + x.size
-
-    def flat(obs: Any) -> Array:
-        entries = encode(obs_space, obs)
-        return jnp.concatenate([entries[name].ravel() for name in parts])
-
-    def typed(state: Any) -> Any:  # one strong type for each field, or the update would compile twice
-        return jax.tree.map(lambda x, like: jnp.asarray(x, like.dtype), state, later)
-
-    def reset(key: Array) -> tuple[Array, Any]:
-        obs, state = raw_reset(key)
-        return flat(obs), typed(state)
-
-    def step(key: Array, state: Any, action: Array) -> tuple:
-        obs, state, *scalars, info = raw_step(key, state, action)
-        reward, terminated, truncated = (jnp.float32(x).reshape(()) for x in scalars)
-        values = jnp.array([info[name].reshape(()) for name in extras], jnp.float32)
-        return flat(obs), typed(state), reward, terminated > 0, terminated + truncated > 0, values
-
-    names = tuple("charts/success_rate" if name == "success" else name for name in extras)
-    maps = {CRAFTAX["craftax"]: 8217, CRAFTAX["craftax-classic"]: 1323}  # the sizes of their one-hot maps
-    binary = size if env_family(env_id) == "minatar" else maps.get(env_id, 0)
-    functions, pooled = (reset, step, flat, partial(decode, action_space)), env_id in CRAFTAX_IDS
-    return Env(env_id, *functions, size, parts, choices, num_outputs, names, binary, pooled, (env, params))
 
 
 def make_env(env_id: str, env_kwargs: dict[str, Any] | None = None) -> Env:
     """The environment that --env-id and --env-kwargs name."""
-    try:
-        spelled, factory, constructor = find_env(env_id)
-        return adapt(spelled, *construct(factory, constructor, env_kwargs or {}))
-    except UsageError:
-        raise
-    except Exception as error:
-        last = inspect.trace(0)[-1]
-        where = "" if last.filename == __file__ else f" ({last.filename}, line {last.lineno})"
-        raise UsageError(f"--env-id {env_id} cannot be used: {type(error).__name__}: {error}{where}") from error
+    truth = {"true": True, "false": False}
+    options = {name: truth.get(str(value).lower(), value) for name, value in (env_kwargs or {}).items()}
+    with blaming(f"--env-id {env_id} cannot be used", " For more, run benchmark/check_env.py"):
+        modern = hasattr(import_module("gymnax.environments.environment").Environment, "is_truncated")
+        require(modern, "gymnax is older than 1.1, or popgym-arcade's stable-gymnax has overwritten it. Reinstall it")
+        spelled, factory = find_env(env_id)
+        made = construct(factory, options)
+        if made is None and find_spec("extra_envs"):
+            made = import_module("extra_envs").make(env_id, options)
+        if made is not None:
+            return Env(spelled, *made)
+    require(":" not in env_id, f"--env-id {env_id} must return (env, params), or with extra_envs a gymnasium.Env")
+    known = {plain(name): name for ids, _ in LIBRARIES.values() for name in listed(ids)} | ALIASES
+    nearest = ", ".join(known[name] for name in difflib.get_close_matches(plain(env_id), known, cutoff=0))
+    more = "" if find_spec("extra_envs") else ". The package extra_envs adds gymnasium and further suites"
+    raise UsageError(f"--env-id {env_id} is unknown. The nearest are: {nearest}{more}")
 
 
-# ---- Run bookkeeping (repeated) ----
+def listed(ids: Callable) -> list[str]:
+    with contextlib.suppress(ImportError):
+        return ids()
+    return []
 
-Metrics = dict[str, Any]
-AXIS = "devices"
-FORMAT_VERSION = 1
-MAY_CHANGE = re.compile(  # the flags that a resumed run may change
-    "exp_name|run_dir|init_from|stop_after_updates|checkpoint_minutes|compute_dtype|eval_(episodes|interval|greedy)"
-    "|track|wandb_.*|distributed|coordinator_address|num_processes|process_id"
-)
+
+def accelerate(env: Env, mode: str) -> None:
+    """Let the package fused_step make a step one kernel."""
+    if not find_spec("fused_step"):
+        require(mode != "on", "--fused-step on needs the package fused_step, which comes with nnx-rl")
+        if mode == "auto" and jax.default_backend() != "cpu":
+            say("Note: without nnx-rl's package fused_step, an environment's step is many small kernels.")
+        return
+    with blaming(f"--fused-step {mode} cannot be used"):
+        chosen = import_module("fused_step").select(mode, env.advance, env.start, env.random_action)
+    env.advance = chosen.step  # type: ignore[method-assign]
+    env.replace_rows = chosen.replace_rows
+    if chosen.note:
+        say(chosen.note)
+
+
+# ---- Evaluation (repeated) ----
+
+
+@partial(jax.jit, static_argnums=(0, 3, 4))
+def play(env: Env, policy: Policy, key: Array, count: int, greedy: bool) -> Tally:
+    """One episode in each of `count` environments."""
+
+    def step(carry: tuple[Array, Any, Envs]) -> tuple[Array, Any, Envs]:
+        key, memory, envs = carry
+        keys = jax.random.split(key, count + 2)
+        decision = policy.act(memory, envs.timestep, keys[1], greedy)
+        stepped, _ = jax.vmap(env.advance)(keys[2:], envs, decision.action)
+        tally = jax.vmap(optax.tree.where)(envs.tally.playing(), stepped.tally, envs.tally)
+        return keys[0], decision.memory, stepped._replace(tally=tally)
+
+    keys = jax.random.split(key, count + 2)
+    start = keys[0], policy.begin(count, keys[1]), jax.vmap(env.start)(keys[2:])
+    _, _, envs = jax.lax.while_loop(lambda carry: carry[2].tally.playing().any(), step, start)
+    return envs.tally
+
+
+def evaluate(env: Env, policy: Policy, episodes: int, seed: int, greedy: bool) -> dict[str, float]:
+    """Play whole episodes, at most 256 at a time, on a random stream that training never uses."""
+    keys = jax.random.split(jax.random.fold_in(jax.random.key(seed), 2**31), math.ceil(episodes / 256))
+    tallies = [play(env, jax.device_get(policy), key, min(episodes, 256), greedy) for key in keys]
+    tally = jax.tree.map(lambda *rows: np.concatenate(rows)[:episodes], *tallies)
+    raise_faults(tally.all_faults(), "in evaluation")
+    metrics = jax.jit(partial(episode_metrics, env))(tally.episodes)
+    return {f"eval/{name.removeprefix('charts/')}": float(x) for name, x in metrics.items() if np.isfinite(x)}
+
+
+def open_run(run_dir: str | Path, name: str = "latest") -> tuple[Args, Env, Policy]:
+    """A run's arguments, its environment, and one of its saved policies."""
+    args = saved_args(run_dir)
+    env = make_env(args.env_id, args.env_kwargs)
+    return args, env, read_policy(run_dir, jax.eval_shape(partial(init, args, env), jax.random.key(0)).policy, name)
+
+
+def load_policy(run_dir: str | Path, greedy: bool = True, seed: int = 0) -> Callable:
+    """A run's newest policy as `act(obs, first=False, reward=None) -> action`, in the environment's own formats.
+
+    Pass `first=True` with an episode's first observation, and with the others the reward of the last action.
+    """
+    _, env, policy = open_run(run_dir)
+    policy = jax.device_put(policy)
+    key = jax.random.key(seed)
+    last, age = None, 0
+
+    @jax.jit
+    def step(policy: Policy, key: Array, last: Decision | None, obs: Any, age: int, reward: float) -> tuple:
+        key, begin_key, act_key = jax.random.split(key, 3)
+        memory, action = (last.memory, last.action[0]) if last else (policy.begin(1, begin_key), env.no_action)
+        timestep = TimeStep(env.encode(obs), jnp.int32(age), jnp.asarray(action), jnp.float32(reward))
+        decision = policy.act(memory, jax.tree.map(lambda x: x[None], timestep), act_key, greedy)
+        return key, decision, env.decode(decision.action[0]), jnp.isnan(optax.tree.sum(decision))
+
+    def act(obs: Any, first: bool = False, reward: float | None = None) -> Any:
+        nonlocal key, last, age
+        if first or last is None:
+            last, age, reward = None, 0, 0.0
+        obs = jax.tree.map(np.asarray, obs, is_leaf=lambda x: isinstance(x, list))
+        key, decision, action, broken = step(policy, key, last, obs, age, math.nan if reward is None else float(reward))
+        require(not broken, "the policy gave NaN: it needs `reward`, or the observation is NaN or allows no action")
+        last, age = decision, age + 1
+        return jax.device_get(action)
+
+    return act
+
+
+# ---- Messages (repeated) ----
 
 
 class UsageError(ValueError):
@@ -808,58 +1175,80 @@ class RunError(RuntimeError):
 
 
 def say(message: str) -> None:
-    if jax.process_index() == 0:
-        tqdm.write(message)
-        sys.stdout.flush()
+    try:
+        if jax.process_index() == 0:
+            with tqdm.external_write_mode():
+                print(message, flush=True)
+    except OSError:  # losing the screen never ends a run
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+
+
+notice = cache(say)  # says it only once
 
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def require_range(args: Args, low: float, high: float, names: str) -> None:
-    for name in names.split():
-        if (value := getattr(args, name)) is not None and not (low <= value <= high and math.isfinite(value)):
-            allowed = f"at least {low}" if high == math.inf else f"from {low} to {high}"
-            raise UsageError(f"{flag(name)} must be {allowed}, not {value}")
+def usage(args: Args, name: str) -> str:
+    """An argument as a user would type it."""
+    if isinstance(value := getattr(args, name), bool):
+        return flag(name if value else f"no_{name}")
+    words = map(str, jax.tree.leaves(list(value.items()) if isinstance(value, dict) else value))
+    return f"{flag(name)} {value if value is None else ' '.join(word.removesuffix('.0') for word in words)}"
+
+
+def require(condition: Any, message: str) -> None:
+    if not condition:
+        raise UsageError(message)
 
 
 def require_multiple(args: Args, name: str, divisor: int, what: str) -> None:
-    if (value := getattr(args, name)) % divisor:
-        nearest = math.ceil(value / divisor) * divisor
-        raise UsageError(f"{flag(name)} {value} must be a multiple of {what} ({divisor}); try {nearest}")
+    value = getattr(args, name)
+    nearest = math.ceil(value / divisor) * divisor
+    require(value == nearest, f"{flag(name)} {value} must be a multiple of {what} ({divisor}); try {nearest}")
 
 
-def compute_dtype(args: Args) -> str:
-    automatic = "float32" if jax.default_backend() == "cpu" else "bfloat16"
-    return automatic if args.compute_dtype == "auto" else args.compute_dtype
+def raise_faults(faults: dict[str, Any], where: str) -> None:
+    if found := [name for name, happened in faults.items() if np.any(happened)]:
+        raise RunError(f"{'; '.join(found)} {where}")
 
 
-def over_devices(reduce: Callable, x: Any, **options: Any) -> Any:
-    """A collective such as jax.lax.pmean. Outside shard_map there is one device, and it does nothing."""
-    return reduce(x, AXIS, **options) if AXIS in jax.sharding.get_abstract_mesh().manual_axes else x
+@contextlib.contextmanager
+def blaming(subject: str, advice: str = "") -> Iterator[None]:
+    """Turn any failure into one message about its subject."""
+    try:
+        yield
+    except UsageError:
+        raise
+    except Exception as error:
+        last = inspect.trace(0)[-1]
+        where = f" ({last.filename}, line {last.lineno})" if advice and last.filename != __file__ else ""
+        raise UsageError(f"{subject}: {type(error).__name__}: {error}{where}.{advice}") from error
 
 
-def device_index() -> Array | int:
-    return over_devices(lambda _, axis: jax.lax.axis_index(axis), 0)
+# ---- The run directory (repeated) ----
+
+FORMAT_VERSION = 2
+BUDGET = "total_timesteps" if hasattr(Args, "total_timesteps") else "total_generations"
+PER_START = ("init_from", "stop_after_updates", "distributed", "coordinator_address", "num_processes", "process_id")
+MAY_CHANGE = re.compile(  # the flags that a resumed run may change
+    "exp_name|run_dir|checkpoint_minutes|snapshot_interval|compute_dtype|fused_step|eval_(episodes|interval|greedy)"
+    "|track|wandb_.*|" + "|".join(PER_START)
+)
 
 
-def moments(x: Array, axis: int | None = None) -> tuple[Array, Array]:
-    """Mean and variance over all devices."""
-    mean = over_devices(jax.lax.pmean, x.mean(axis))
-    return mean, over_devices(jax.lax.pmean, ((x - mean) ** 2).mean(axis))
+@dataclass
+class Progress:
+    """Counted on the host, where integers do not wrap."""
 
-
-def finite(**quantities: Any) -> Metrics:
-    """Metrics that end the run, by name, if a quantity holds a NaN or an infinity."""
-    sums = {name: over_devices(jax.lax.psum, optax.tree.sum(tree)) for name, tree in quantities.items()}
-    return {f"faults/{name}": ~jnp.isfinite(x) for name, x in sums.items()}
+    updates: int = 0
+    global_step: int = 0
+    wall_time: float = 0.0  # seconds of training, without compilation and evaluation
 
 
 def any_process(*values: int) -> list[int]:
     """The largest of each value over all processes, so that they decide alike."""
-    if jax.process_count() == 1:
-        return list(values)
     return multihost_utils.process_allgather(np.array(values, np.int32)).max(0).tolist()
 
 
@@ -875,86 +1264,123 @@ def write_file(path: Path, content: bytes) -> None:
 
 
 def leaves_by_name(tree: Any) -> dict[str, Any]:
-    named = jax.tree.leaves_with_path(tree)
-    return {jax.tree_util.keystr(path, simple=True, separator="."): x for path, x in named}
+    return {jax.tree_util.keystr(path, simple=True, separator="."): x for path, x in jax.tree.leaves_with_path(tree)}
 
 
 def with_leaves(tree: Any, leaves: dict[str, Any]) -> Any:
     return jax.tree.unflatten(jax.tree.structure(tree), (leaves_by_name(tree) | leaves).values())
 
 
-def write_policy(path: Path, policy: Policy) -> None:
-    np.savez(buffer := io.BytesIO(), **leaves_by_name(policy))
+def write_arrays(path: Path, tree: Any) -> None:
+    np.savez(buffer := io.BytesIO(), **leaves_by_name(tree))
     write_file(path, buffer.getvalue())
 
 
+def read_arrays(path: Path) -> dict[str, np.ndarray]:
+    with blaming(f"{path} is damaged"), np.load(path) as file:
+        require(file.zip.testzip() is None, f"{path} is damaged: it fails its checksum")
+        return dict(file)
+
+
+def require_fit(path: Path, saved: dict[str, Any], wanted: dict[str, Any]) -> None:
+    for name in sorted(saved | wanted):
+        found, needed = (getattr(tree.get(name), "shape", "absent") for tree in (saved, wanted))
+        require(found == needed, f"{path} is another network: {name} is {found}, not {needed}")
+
+
 def read_policy(run_dir: str | Path, like: Policy, name: str = "latest") -> Policy:
-    if not (path := Path(run_dir, "policies", f"{name}.npz")).is_file():
-        raise UsageError(f"there is no policy at {path}")
-    with np.load(path) as file:
-        saved = dict(file)
-    found, needed = ({name: x.shape for name, x in tree.items()} for tree in (saved, leaves_by_name(like)))
-    for leaf in sorted(found | needed):
-        if found.get(leaf) != needed.get(leaf):
-            raise UsageError(f"{path} is another network: {leaf} is {found.get(leaf)}, not {needed.get(leaf)}")
+    path = Path(run_dir, "policies", f"{name}.npz").expanduser()
+    require(path.is_file(), f"there is no policy at {path}")
+    require_fit(path, saved := read_arrays(path), leaves_by_name(like))
     return with_leaves(like, saved)
 
 
 def read_config(run_dir: str | Path) -> dict[str, Any]:
-    try:
-        config = json.loads(Path(run_dir, "config.json").read_text())
+    with blaming(f"{run_dir} holds no run, or its config.json is damaged"):
+        config = json.loads(Path(run_dir, "config.json").expanduser().read_text())
         version = config["format_version"]
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise UsageError(f"{run_dir} holds no run (its config.json: {error!r})") from error
-    if version > FORMAT_VERSION:
-        raise UsageError(f"{run_dir} has format {version}; this script reads up to {FORMAT_VERSION}")
+        require(version <= FORMAT_VERSION, f"{run_dir} has format {version}; this script reads up to {FORMAT_VERSION}")
+        checksum = zlib.crc32(json.dumps(config["args"]).encode())
+    require(config.get("checksum", checksum) == checksum, f"the arguments in {run_dir}/config.json have been changed")
     return config
 
 
-@contextlib.contextmanager
-def claim_run_dir(args: Args) -> Iterator[Path]:
-    """Make or find the run's directory and lock it. The system frees the lock of a killed process."""
-    name = re.sub(r"[^\w.-]+", "-", f"{args.env_id}__{args.exp_name}")[:150]
+def saved_args(run_dir: str | Path) -> Args:
+    """A flag that the run does not know has its default."""
+    saved = read_config(run_dir)["args"]
+    unknown = ", ".join(map(flag, sorted(saved.keys() - asdict(Args()).keys())))
+    require(not unknown, f"{run_dir} has {unknown}: it is another script's. Use its script.py")
+    values: dict[str, Any] = {name: tuple(x) if isinstance(x, list) else x for name, x in saved.items()}
+    return Args(**values)
+
+
+def differences(args: Args, other: Args) -> list[str]:
+    """The names of the hyperparameters that differ."""
+    ours, theirs = asdict(args), asdict(other)
+    return [name for name in ours if ours[name] != theirs[name] and not MAY_CHANGE.fullmatch(name)]
+
+
+def has_trained(run_dir: Path) -> bool:
+    traces = ("metrics.jsonl", "seed-*/metrics.jsonl", "*/*.npz")
+    return any(path.stat().st_size for pattern in traces for path in run_dir.glob(pattern))
+
+
+def find_run_dir(args: Args) -> Path:
+    """A new directory, or that of a run with these hyperparameters."""
+    name = re.sub(r"[^\w.-]+", "-", f"{args.env_id}__{args.exp_name}").encode()[:150].decode(errors="ignore")
     stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:6]}"
     path = Path(args.run_dir or f"runs/{name}__{args.seed}__{stamp}").expanduser().resolve()
-    if path.is_file() or (path.is_dir() and {*os.listdir(path)} - {".lock", ".partial"}):
-        if not (path / "config.json").exists():
-            raise UsageError(f"--run-dir {path} holds other files and no run; name a new or empty directory")
-        saved, given = read_config(path)["args"], json.loads(json.dumps(asdict(args)))
-        changed = [name for name in saved if saved[name] != given.get(name) and not MAY_CHANGE.fullmatch(name)]
-        if changes := ", ".join(f"{flag(name)} {saved[name]} (not {given.get(name)})" for name in changed):
-            raise UsageError(f"the run in {path} has {changes}. Repeat its flags, or name a new --run-dir")
-    path.mkdir(parents=True, exist_ok=True)
-    with open(path / ".lock", "w") as lock:
+    occupied = path.is_file() or (path.is_dir() and {*os.listdir(path)} - {".lock", ".partial"})
+    require(not occupied or (path / "config.json").exists(), f"--run-dir {path} holds other files and no run")
+    if has_trained(path):
+        saved = saved_args(path)
+        extended = replace(saved, **{BUDGET: max(getattr(saved, BUDGET), getattr(args, BUDGET))})
+        changed = [f"{flag(x)} {getattr(saved, x)} (not {getattr(args, x)})" for x in differences(args, extended)]
+        require(not changed, f"the run in {path} has {', '.join(changed)}. Leave that out, or name a new --run-dir")
+    return path
+
+
+@contextlib.contextmanager
+def locked(run_dir: Path) -> Iterator[None]:
+    """The system frees the lock of a killed process."""
+    with blaming(f"--run-dir {run_dir} cannot be written"):
+        run_dir.mkdir(parents=True, exist_ok=True)
+        lock = (run_dir / ".lock").open("a")
+    with lock:
         busy = False
         try:
             if jax.process_index() == 0:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             busy = True
-        if any_process(busy)[0]:
-            raise UsageError(f"another process is writing to --run-dir {path}; stop it or name another")
-        yield path
+        except OSError as error:
+            say(f"Warning: the run directory cannot be locked ({error}), so start only one process on it.")
+        require(not any_process(busy)[0], f"another process is writing to --run-dir {run_dir}; stop it or name another")
+        yield
 
 
-def describe_run(args: Args, run_dir: Path) -> None:
-    """Write config.json, once, and the script's copy. A copy that differs is kept beside the new one."""
-    if not (run_dir / "config.json").exists():
-        commit = None
-        with contextlib.suppress(OSError, subprocess.CalledProcessError):
-            git = ["git", "-C", str(Path(__file__).parent), "describe", "--always", "--dirty", "--abbrev=40"]
-            commit = subprocess.check_output(git, text=True, stderr=subprocess.DEVNULL).strip()
-        config = {
-            "format_version": FORMAT_VERSION,
-            "args": asdict(args),
-            "run_id": uuid.uuid4().hex,
-            "command": sys.argv,
-            "git_commit": commit,
-            "versions": {package.name: package.version for package in importlib.metadata.distributions()},
-            "devices": [device.device_kind for device in jax.devices()],
-            "compute_dtype": compute_dtype(args),
-        }
-        write_file(run_dir / "config.json", json.dumps(config, indent=2).encode())
+def describe_run(args: Args, run_dir: Path, **more: Any) -> None:
+    """Write config.json and the script's copy. A copy that differs is kept beside the new one."""
+    commit = None
+    with contextlib.suppress(OSError, subprocess.CalledProcessError):
+        git = ["git", "-C", str(Path(__file__).parent), "describe", "--always", "--dirty", "--abbrev=40"]
+        commit = subprocess.check_output(git, text=True, stderr=subprocess.DEVNULL).strip()
+    config: dict[str, Any] = {
+        "run_id": uuid.uuid4().hex,
+        "command": sys.argv,
+        "git_commit": commit,
+        "versions": {package.name: package.version for package in importlib.metadata.distributions()},
+        "devices": [device.device_kind for device in jax.devices()],
+        "compute_dtype": compute_dtype(args),
+    }
+    if has_trained(run_dir):
+        config = read_config(run_dir)
+        if (before := config["args"][BUDGET]) != (after := getattr(args, BUDGET)):
+            say(f"Extending from {before:,.0f} to {after:,.0f}. A schedule over the budget now spans the new one.")
+            config.setdefault("extensions", []).append({"from": before, "to": after, "command": sys.argv})
+    checksum = zlib.crc32(json.dumps(asdict(args)).encode())
+    config |= {"format_version": FORMAT_VERSION, "args": asdict(args), "checksum": checksum, **more}
+    write_file(run_dir / "config.json", json.dumps(config, indent=2).encode())
     copy, source = run_dir / "script.py", Path(__file__).read_bytes()
     if copy.exists() and copy.read_bytes() != source:
         say("Warning: the script has changed since this run was last trained.")
@@ -962,204 +1388,208 @@ def describe_run(args: Args, run_dir: Path) -> None:
     write_file(copy, source)
 
 
-@dataclass
-class Progress:
-    """Counted on the host, where integers do not wrap."""
-
-    updates: int = 0
-    global_step: int = 0
-    wall_time: float = 0.0  # seconds of training, without compilation
+def storable(env: Env, state: TrainState) -> dict[str, Array]:
+    """The arrays that carry a run on. Episodes on the host cannot be saved."""
+    lost = r"^actors\." if env.abilities.on_host else r"\btally\."
+    leaves = {name: x for name, x in leaves_by_name(state).items() if x.size and not re.search(lost, name)}
+    return {name: jax.random.key_data(x) if is_key(x) else x for name, x in leaves.items()}
 
 
-def storable(state: TrainState) -> dict[str, Array]:
-    return {name: x for name, x in leaves_by_name(state).items() if x.size}  # orbax refuses empty arrays
+def is_key(x: Array) -> bool:
+    return jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
 
 
-def save(checkpoints: ocp.CheckpointManager, state: TrainState, progress: Progress) -> None:
-    """Copy the state to the host; orbax writes it in the background and renames it into place when it is whole."""
-    items = {"state": ocp.args.StandardSave(storable(state)), "progress": ocp.args.JsonSave(asdict(progress))}
-    checkpoints.save(progress.updates, args=ocp.args.Composite(**items))
+def checkpoints(run_dir: Path) -> list[Path]:
+    """Newest first. Those of format 1 are folders."""
+    paths = [path for path in run_dir.glob("checkpoints/*") if path.name.removesuffix(".npz").isdigit()]
+    return sorted(paths, key=lambda path: int(path.stem), reverse=True)
 
 
-def restore(checkpoints: ocp.CheckpointManager, state: TrainState) -> tuple[TrainState, Progress]:
-    """The newest checkpoint that can be read, laid out on today's devices."""
-    damaged: list[Path] = []
-    wanted = ocp.args.Composite(state=ocp.args.StandardRestore(storable(state)), progress=ocp.args.JsonRestore())
-    for step in sorted(checkpoints.all_steps(), reverse=True):
+def save(env: Env, run_dir: Path, state: TrainState, progress: Progress) -> None:
+    arrays = multihost_utils.process_allgather(storable(env, state), tiled=True)
+    write_arrays(run_dir / "checkpoints" / f"{progress.updates}.npz", arrays | {"progress": asdict(progress)})
+    write_arrays(run_dir / "policies" / "latest.npz", state.policy)
+    for path in checkpoints(run_dir)[2:] if jax.process_index() == 0 else []:
+        (shutil.rmtree if path.is_dir() else os.remove)(path)
+
+
+def read_format_1(env: Env, path: Path, wanted: dict[str, Array]) -> dict[str, Any]:
+    """An orbax checkpoint, whose environments had a plain observation and no previous action or reward."""
+    with blaming(f"{path} is damaged"), tempfile.TemporaryDirectory() as folder:
+        copy = shutil.copytree(path / "state", Path(folder, "state"))  # orbax takes a path for a pattern
+        shutil.copy(path / "_CHECKPOINT_METADATA", copy)
+        ocp = import_module("orbax.checkpoint")
+        names = ocp.PyTreeCheckpointer().metadata(copy).item_metadata.keys()
+        saved = ocp.PyTreeCheckpointer().restore(copy, restore_args={x: ocp.RestoreArgs(np.ndarray) for x in names})
+        saved |= leaves_by_name({"progress": json.loads((path / "progress" / "metadata").read_text())})
+    if (obs := saved.pop("actors.envs.obs", None)) is not None:
+        stored = jnp.vectorize(lambda x, i: env.pack(x)[i], excluded=[1], signature="(n)->(m)")
+        saved |= {name: np.zeros(x.shape) for name, x in wanted.items() if ".timestep.prev_" in name}
+        saved |= {name: stored(obs, int(name.split(".")[-1])) for name in wanted if ".timestep.stored." in name}
+        saved["actors.envs.timestep.age"] = saved.pop("actors.envs.age")
+    return saved
+
+
+def load(env: Env, path: Path, state: TrainState) -> tuple[TrainState, Progress]:
+    """A checkpoint, laid out on the devices as `state` is."""
+    wanted = storable(env, state)
+    saved = read_format_1(env, path, wanted) if path.is_dir() else read_arrays(path)
+    progress = {name: np.asarray(saved.pop(f"progress.{name}", -1)).item() for name in asdict(Progress())}
+    require(min(progress.values()) >= 0, f"{path} is damaged")
+    require_fit(path, saved, wanted)
+    for name, like in leaves_by_name(state).items():
+        if name in saved:
+            x: Any = saved[name].view(like.dtype) if saved[name].dtype.kind == "V" else saved[name]  # as bfloat16 is
+            x = jax.random.wrap_key_data(x, impl=jax.random.key_impl(like)) if is_key(like) else x.astype(like.dtype)
+            saved[name] = jax.device_put(x, like.sharding)
+    return with_leaves(state, saved), Progress(**progress)
+
+
+def restore(env: Env, run_dir: Path, state: TrainState) -> tuple[TrainState, Progress]:
+    """The newest checkpoint that can be read. If there is none, nothing changes."""
+    for index, path in enumerate(paths := checkpoints(run_dir)):
         try:
-            saved = checkpoints.restore(step, args=wanted)
-        except Exception as error:  # orbax has no one error for damage
-            say(f"Checkpoint {step} is damaged or does not fit, so it is passed over: {str(error)[:300]}")
-            damaged.append(Path(checkpoints.directory, str(step)))
+            state, progress = load(env, path, state)
+        except UsageError as error:
+            say(f"Checkpoint {path.stem} is passed over. {str(error)[:400]}")
             continue
-        for path in damaged if jax.process_index() == 0 else []:
-            path.rename(path.parents[1] / f"damaged-checkpoint-{path.name}-{time.time():.0f}")
-        any_process(0)  # wait for that
-        checkpoints.reload()
-        say(f"Resuming after update {step}.")
-        return with_leaves(state, saved["state"]), Progress(**saved["progress"])
-    if damaged:
-        raise RunError(f"no checkpoint in {checkpoints.directory} can be read; --init-from takes the policy")
+        any_process(0)  # so that all have read before anything moves
+        for damaged in paths[:index] if jax.process_index() == 0 else []:
+            damaged.rename(run_dir / f"damaged-checkpoint-{time.time():.0f}-{damaged.name}")
+        say(f"Resuming after update {progress.updates}" + (", with new episodes." if env.abilities.on_host else "."))
+        return state, progress
+    if paths:
+        raise RunError(f"no checkpoint in {run_dir} fits this script and can be read; --init-from takes the policy")
     return state, Progress()
 
 
-class Log:
+def trim_log(run_dir: Path, progress: Progress) -> None:
+    """Drop the rows of metrics.jsonl that are newer than the checkpoint, or not whole."""
+    path = run_dir / "metrics.jsonl"
+    rows = re.finditer(rb'(?m)^\{"global_step": (\d+),.*\}\n', path.read_bytes() if path.exists() else b"")
+    kept = [row[0] for row in rows if int(row[1]) <= progress.global_step]
+    if len(kept) < progress.updates:
+        say(f"Warning: {path} has lost {progress.updates - len(kept)} of its rows.")
+    write_file(path, b"".join(kept))
+
+
+def finished_result(args: Args, run_dir: Path) -> dict[str, Any] | None:
+    """What result.json holds, if it is whole and the budget has not grown since."""
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+        result = json.loads((run_dir / "result.json").read_text())
+        return result if result["updates"] >= num_updates(args) else None
+    return None
+
+
+class Log(contextlib.AbstractContextManager):
     """Rows to metrics.jsonl, TensorBoard, W&B and the screen. Only process 0 makes one."""
 
-    def __init__(self, args: Args, run_dir: Path, progress: Progress, stack: contextlib.ExitStack):
+    def __init__(self, args: Args, run_dir: Path, progress: Progress):
+        trim_log(run_dir, progress)
+        self.file = (run_dir / "metrics.jsonl").open("ab", buffering=0)
+        self.board = SummaryWriter(str(run_dir), purge_step=progress.global_step + 1)
+        self.bar = tqdm(total=num_updates(args), initial=progress.updates, disable=not os.isatty(2))
+        self.shown_at = -math.inf
+        self.shown_return = "none yet"
         self.wandb: Any = None
         if args.track:
-            import wandb
-
             names = {"project": args.wandb_project_name, "entity": args.wandb_entity, "name": run_dir.name}
-            run_id = read_config(run_dir)["run_id"]
-            run = wandb.init(id=run_id, resume="allow", config=asdict(args), dir=run_dir, **names)  # type: ignore[arg-type]
-            self.wandb = stack.enter_context(run)
-        self.file = stack.enter_context((run_dir / "metrics.jsonl").open("a+b", buffering=0))
-        self.file.seek(0)  # drop the rows newer than the checkpoint, and a half-written one
-        rows = itertools.islice(io.BytesIO(self.file.read()), progress.updates)
-        self.file.truncate(sum(len(row) for row in rows if row.endswith(b"\n")))
-        self.board = stack.enter_context(SummaryWriter(str(run_dir), purge_step=progress.global_step + 1))
-        self.bar = stack.enter_context(tqdm(total=num_updates(args), initial=progress.updates, disable=None))
-        self.total, self.shown_at, self.shown_return = num_updates(args), -math.inf, "none yet"
+            names["id"] = read_config(run_dir).get("run_id")
+            with self.tracking():
+                self.wandb = import_module("wandb").init(resume="allow", config=asdict(args), dir=run_dir, **names)
 
-    def write(self, row: dict[str, float], progress: Progress, last: bool) -> None:
+    @contextlib.contextmanager
+    def tracking(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            say(f"Warning: W&B has failed, and the run goes on without it: {error!r}")
+            self.wandb = None
+
+    def write(self, row: dict[str, float], progress: Progress) -> None:
         self.file.write(json.dumps(row).encode() + b"\n")
         scalars = [summary.Summary.Value(tag=name, simple_value=value) for name, value in row.items()]
         self.board.file_writer.add_summary(summary.Summary(value=scalars), progress.global_step)
         if self.wandb:
-            self.wandb.log(row, step=progress.global_step)
+            with self.tracking():
+                self.wandb.log(row, step=progress.global_step)
         if "charts/episodic_return" in row:
             self.shown_return = f"{row['charts/episodic_return']:.2f}"
         status = f"step {progress.global_step:,}, return {self.shown_return}, {row['charts/SPS']:,.0f} steps/s"
         self.bar.set_postfix_str(status, refresh=False)
         self.bar.update()
-        if self.bar.disable and (last or time.monotonic() > self.shown_at + 10):  # not on a terminal
-            left = tqdm.format_interval(progress.wall_time * (self.total / progress.updates - 1))
-            say(f"update {progress.updates}/{self.total}: {status}, {left} left")
+        if self.bar.disable and (progress.updates == self.bar.total or time.monotonic() > self.shown_at + 10):
+            left = tqdm.format_interval(progress.wall_time * (self.bar.total / progress.updates - 1))
+            say(f"update {progress.updates}/{self.bar.total}: {status}, {left} left")
             self.shown_at = time.monotonic()
 
-
-def make_row(metrics: Metrics, progress: Progress) -> dict[str, float]:
-    """Count an update's metrics into the progress and give their row, without those that are undefined."""
-    values = {name: float(x) for name, x in jax.device_get(metrics).items()}
-    progress.updates += 1
-    progress.global_step += int(values.pop("steps"))
-    faults = [name[7:] for name in list(values) if name.startswith("faults/") and values.pop(name)]
-    if faults:
-        where = f"update {progress.updates}, step {progress.global_step}"
-        raise RunError(f"NaN or infinity in {', '.join(faults)} at {where}. Earlier checkpoints are kept")
-    return {"global_step": progress.global_step} | {name: x for name, x in values.items() if math.isfinite(x)}
+    def __exit__(self, failure: Any, *_: Any) -> None:
+        for output in (self.file, self.board, self.bar):
+            output.close()
+        if self.wandb:
+            with self.tracking():
+                self.wandb.finish(exit_code=int(failure is not None))
 
 
-@contextlib.contextmanager
-def caught_signals() -> Iterator[list[int]]:
-    """Note the signals that ask for a stop, instead of dying of them."""
-    caught: list[int] = []
-    with contextlib.ExitStack() as stack:
-        if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
-                before = signal.signal(number, lambda number, _: caught.append(number))
-                stack.callback(signal.signal, number, before)
-        yield caught
+# ---- The training loop (repeated) ----
 
 
-@partial(jax.jit, static_argnums=(0, 3, 4))
-def play(env: Env, policy: Policy, key: Array, count: int, greedy: bool) -> Array:
-    """One episode in each of `count` environments -> [count, (1, return, length, extras)]."""
-
-    def step(loop: tuple) -> tuple:
-        key, memory, (obs, state), totals = loop
-        keys, live, age = jax.random.split(key, count + 2), totals[:, :1] == 0, jnp.int32(totals[:, 2])
-        memory, action = policy.act(memory, obs, age, keys[1], greedy)
-        obs, state, reward, _, done, extras = jax.vmap(env.step)(keys[2:], state, action)
-        gains = jnp.column_stack([done, reward, live, jnp.where(done[:, None], extras, 0)])
-        return keys[0], memory, (obs, state), totals + jnp.where(live, gains, 0)
-
-    keys, totals = jax.random.split(key, count + 2), jnp.zeros((count, 3 + len(env.extras)))
-    start = keys[0], policy.begin(count, keys[1]), jax.vmap(env.reset)(keys[2:]), totals
-    return jax.lax.while_loop(lambda loop: ~loop[-1][:, 0].all(), step, start)[-1]
+class Report(NamedTuple):
+    metrics: Metrics
+    steps: Array
+    faults: dict[str, Array]
 
 
-def evaluate(env: Env, policy: Policy, episodes: int, seed: int, greedy: bool) -> dict[str, float]:
-    """Play whole episodes, at most 256 at a time, on a random stream that training never uses."""
-    key, policy = jax.random.fold_in(jax.random.key(seed), 2**31), jax.device_get(policy)
-    keys = jax.random.split(key, math.ceil(episodes / 256))
-    played = np.concatenate([play(env, policy, key, min(episodes, 256), greedy) for key in keys])[:episodes]
-    metrics = episode_means(env, played.sum(0)) | {"episodic_return_std": played[:, 1].std()}
-    return {f"eval/{name.removeprefix('charts/')}": float(x) for name, x in metrics.items() if np.isfinite(x)}
-
-
-def open_run(run_dir: str | Path, name: str = "latest") -> tuple[Args, Env, Policy]:
-    """A run's arguments, its environment, and one of its saved policies."""
-    saved = read_config(run_dir)["args"]
-    if unknown := saved.keys() - asdict(Args()).keys():
-        raise UsageError(f"{run_dir} has {flag(min(unknown))}: it is another script's. Import its script.py")
-    args = Args(**saved)
-    env = make_env(args.env_id, args.env_kwargs)
-    return args, env, read_policy(run_dir, jax.eval_shape(partial(init, args, env), jax.random.key(0)).policy, name)
-
-
-def load_policy(run_dir: str | Path, greedy: bool = True, seed: int = 0) -> Callable:
-    """A run's newest policy as `act(obs, first=False) -> action`, in the environment's own formats.
-
-    It remembers the episode so far: pass `first=True` with the first observation of a new one.
-    """
-    _, env, policy = open_run(run_dir)
-    policy, key, carry, age = jax.device_put(policy), jax.random.key(seed), None, 0
-
-    @jax.jit
-    def step(policy: Policy, key: Array, carry: Any, obs: Any, age: int) -> tuple:
-        key, begin_key, act_key = jax.random.split(key, 3)
-        carry = policy.begin(1, begin_key) if carry is None else carry
-        carry, action = policy.act(carry, env.encode(obs)[None], jnp.full(1, age), act_key, greedy)
-        return key, carry, env.decode(action[0])
-
-    def act(obs: Any, first: bool = False) -> Any:
-        nonlocal key, carry, age
-        carry, age = (None, 0) if first or carry is None else (carry, age + 1)
-        arrays = jax.tree.map(np.asarray, obs, is_leaf=lambda x: isinstance(x, list))
-        key, carry, action = step(policy, key, carry, arrays, age)
-        return jax.device_get(action)
-
-    return act
-
-
-# ---- Training loop (repeated) ----
+def compute_dtype(args: Args) -> str:
+    automatic = "float32" if jax.default_backend() == "cpu" else "bfloat16"
+    return automatic if args.compute_dtype == "auto" else args.compute_dtype
 
 
 def set_up(args: Args) -> tuple[Args, Env]:
     """Start JAX, make the environment and check the arguments."""
+    for name, hint in get_type_hints(Args, include_extras=True).items():
+        for low, high in (each.__metadata__ for each in (hint, *get_args(hint)) if hasattr(each, "__metadata__")):
+            valid = all(low <= x <= high for x in jax.tree.leaves(getattr(args, name)))
+            require(valid, f"{flag(name)} must be from {low:,} to {high:,}, not {getattr(args, name)}")
     if args.distributed and not jax.distributed.is_initialized():
-        if args.run_dir is None:
-            raise UsageError("--distributed needs a --run-dir that every process can reach")
-        try:
+        require(args.run_dir, "--distributed needs a --run-dir that every process can reach")
+        jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM
+        with blaming("outside SLURM, --distributed needs --coordinator-address, --num-processes and --process-id"):
             jax.distributed.initialize(args.coordinator_address, args.num_processes, args.process_id)
-        except ValueError as error:
-            flags = "--coordinator-address, --num-processes and --process-id"
-            raise UsageError(f"outside SLURM, --distributed needs {flags}: {error}") from error
     if jax.config.values["jax_compilation_cache_dir"] is None:
-        cache = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"), "nnx-rl")
-        jax.config.update("jax_compilation_cache_dir", str(cache))
-    require_range(args, 0, 2**32 - 1, "seed")
-    require_range(args, 0, math.inf, "stop_after_updates checkpoint_minutes eval_episodes eval_interval")
+        caches = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"))
+        jax.config.update("jax_compilation_cache_dir", str(caches / "nnx-rl"))
     env = make_env(args.env_id, args.env_kwargs)
+    require(jax.device_count() == 1 or not env.abilities.on_host, f"{env.id} steps on the host, so it takes one device")
     check(args, env)
+    accelerate(env, args.fused_step)
     return replace(args, env_id=env.id), env
 
 
+def reported_update(args: Args, env: Env, state: TrainState) -> tuple[TrainState, Report]:
+    """`update`, with the steps that it took and whatever must end the run."""
+    state, metrics = update(args, env, state)
+    nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, Tally | Stats))
+    tally = next(node for node in nodes if isinstance(node, Tally))
+    steps, faults = over_devices(jax.lax.all_gather, (tally.steps, tally.all_faults()))
+    faults["NaN or infinity in the weights"] = not_finite(state.policy)
+    faults["NaN or infinity in the running statistics"] = not_finite([x for x in nodes if isinstance(x, Stats)])
+    faults |= {f"an overflow in {name}": abs(x) > 1e30 for name, x in metrics.items() if name.endswith("_loss")}
+    return state, Report(metrics, steps, faults)
+
+
 def build(args: Args, env: Env) -> tuple[Any, Any]:
-    """Jitted `init` and `update` for all devices: `state.actors` is split over them, the rest is copied."""
+    """Jitted `init` and `reported_update` for all devices: `state.actors` is split over them, the rest is copied."""
     mesh = jax.sharding.Mesh(jax.devices(), (AXIS,))
     specs: Any = TrainState._make(jax.P(AXIS) if name == "actors" else jax.P() for name in TrainState._fields)
     layout = jax.tree.map(partial(jax.NamedSharding, mesh), specs)
 
-    def sharded(state: TrainState) -> tuple[TrainState, Metrics]:
+    def sharded(state: TrainState) -> tuple[TrainState, Report]:
         # An empty array that enters shard_map crashes jax 0.11.2 on several devices. So those of the state go in
         # padded, and the inner jit keeps the constants inside.
         pad = lambda x: x if x.size else jnp.zeros(np.maximum(x.shape, 1), x.dtype)
         trim = lambda x, whole: x if whole.size else x[tuple(map(slice, whole.shape))]
-        local = jax.jit(lambda padded: update(args, env, jax.tree.map(trim, padded, state)))
+        local = jax.jit(lambda padded: reported_update(args, env, jax.tree.map(trim, padded, state)))
         # Environment libraries do not trace under check_vma. Without it, nothing is reduced unless we ask.
         mapped = jax.shard_map(local, mesh=mesh, in_specs=(specs,), out_specs=(specs, jax.P()), check_vma=False)
         return mapped(jax.tree.map(pad, state))
@@ -1169,92 +1599,215 @@ def build(args: Args, env: Env) -> tuple[Any, Any]:
     return jax.jit(partial(init, args, env), out_shardings=layout), jitted
 
 
-def train(args: Args) -> dict[str, Any]:
-    """Train or resume a run, and return what result.json holds. A run that stops early writes no result."""
-    args, env = set_up(args)
+def compiled(jitted: Any, argument: Any) -> Any:
+    """A function compiled in a thread, so that signals are heard meanwhile, and refused if it cannot fit."""
+    program = ThreadPoolExecutor().submit(jitted.lower(argument).compile).result()
+    needs = program.memory_analysis()
+    need = needs.temp_size_in_bytes + max(needs.argument_size_in_bytes, needs.output_size_in_bytes)
+    host = {"bytes_limit": os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")}
+    limit = (jax.local_devices()[0].memory_stats() or host)["bytes_limit"]
+    require(need <= limit, f"these sizes need {need / 2**30:,.1f} GiB, and the device has {limit / 2**30:,.1f}")
+    return program
+
+
+def make_row(report: Report, progress: Progress) -> dict[str, float]:
+    """Count an update into the progress and give its row, without the metrics that are undefined."""
+    metrics, steps, faults = jax.device_get(report)
+    progress.updates += 1
+    progress.global_step += int(steps.sum(dtype=np.int64))
+    raise_faults(faults, f"at update {progress.updates}, step {progress.global_step}. Earlier checkpoints are kept")
+    return {"global_step": progress.global_step} | {name: float(x) for name, x in metrics.items() if math.isfinite(x)}
+
+
+@contextlib.contextmanager
+def on_signals(handle: Callable[[int], Any]) -> Iterator[None]:
+    """Hear the signals that ask for a stop, instead of dying of them. Under nohup, a hang-up is not one."""
+    with contextlib.ExitStack() as stack:
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP):
+            ignored = number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN
+            if threading.current_thread() is threading.main_thread() and not ignored:
+                stack.callback(signal.signal, number, signal.signal(number, lambda number, _: handle(number)))
+        yield
+
+
+def run_updates(
+    args: Args, env: Env, run_dir: Path, step: Callable, state: TrainState, progress: Progress, log: Log | None
+) -> tuple[TrainState, int]:
+    """Train until it is time to stop, and save -> the state, and the signal that stopped it or 0."""
     total = num_updates(args)
     stop = total if args.stop_after_updates is None else min(total, args.stop_after_updates)
+    saved_at = time.monotonic()
+    started = saved_at - progress.wall_time
+    waiting: list[Report] = []
+    signals = [0]
+
+    def record(report: Report) -> None:
+        row = make_row(report, progress)
+        progress.wall_time = time.monotonic() - started
+        if log:
+            log.write(row | {"charts/SPS": progress.global_step / progress.wall_time}, progress)
+
+    with on_signals(signals.append):
+        for done in range(progress.updates + 1, stop + 1):
+            state, report = step(state)
+            if waiting:  # read one update behind, so that the device never waits for the host
+                record(waiting.pop())
+            if args.eval_episodes and args.eval_interval and done % args.eval_interval == 0:
+                make_row(report, replace(progress))  # waits for the update, and names its faults first
+                paused_at = time.monotonic()
+                report.metrics.update(evaluate(env, state.policy, args.eval_episodes, args.seed, args.eval_greedy))
+                started += time.monotonic() - paused_at
+            overdue, caught = any_process(time.monotonic() - saved_at >= 60 * args.checkpoint_minutes, max(signals))
+            quarter = 4 * done // total > 4 * (done - 1) // total
+            snapshot = done % args.snapshot_interval == 0 if args.snapshot_interval else quarter
+            saving = overdue or caught or quarter or done == stop
+            (record if saving or snapshot else waiting.append)(report)  # so that a state with a NaN is never saved
+            if snapshot:
+                write_arrays(run_dir / "policies" / f"{progress.global_step}.npz", state.policy)
+            if saving:
+                save(env, run_dir, state, progress)
+                saved_at = time.monotonic()
+            if caught:
+                break
+    return state, any_process(max(signals))[0]
+
+
+def finish(args: Args, env: Env, run_dir: Path, policy: Policy, progress: Progress) -> dict[str, Any]:
+    """Evaluate a run that has used its budget, and write result.json."""
+    result = asdict(progress)
+    say(f"Trained for {progress.global_step:,} steps in {tqdm.format_interval(progress.wall_time)}.")
+    if args.eval_episodes:
+        result |= evaluate(env, policy, args.eval_episodes, args.seed, args.eval_greedy)
+        figures = "return {eval/episodic_return:.4g} (spread {eval/episodic_return_std:.3g})"
+        figures += ", success {eval/success_rate:.1%}" if "eval/success_rate" in result else ""
+        figures += ", score {eval/score:.1f}%" if "eval/score" in result else ""
+        say(f"Over {args.eval_episodes} episodes: {figures.format_map(result)}.")
+    write_file(run_dir / "result.json", json.dumps(result, indent=2).encode())
+    return result
+
+
+def start(args: Args, env: Env, run_dir: Path) -> tuple[Callable, TrainState, Progress]:
+    """The compiled update, and the state to go on from. The directory changes only once both are there."""
+    changes = " ".join(usage(args, name) for name in differences(args, preset(args.env_id)))
+    say(f"{args.exp_name} on {env.id}, {num_updates(args):,} updates" + (f", with {changes}" if changes else ""))
+    say(f"Run directory: {run_dir}")
+    say(f"Compiling for {jax.device_count()} x {jax.devices()[0].device_kind}; the first time is slow...")
     jitted_init, jitted_update = build(args, env)
-    key, first_policy = jax.random.key(args.seed), None
-    if args.init_from and not (args.run_dir and any(Path(args.run_dir).glob("checkpoints/*[0-9]"))):
-        first_policy = read_policy(args.init_from, jitted_init.eval_shape(key).policy)
+    key = jax.random.key(args.seed)
+    state = compiled(jitted_init, key)(key)
+    if args.init_from and not checkpoints(run_dir):
+        state = state._replace(policy=jax.device_put(read_policy(args.init_from, state.policy), state.key.sharding))
+    state, progress = restore(env, run_dir, state)
+    step = compiled(jitted_update, state)
+    any_process(0)  # so that all have looked at the directory before it changes
+    describe_run(args, run_dir)
+    (run_dir / "result.json").unlink(missing_ok=True)
+    if progress.updates:  # a kill may have come between the checkpoint and the policy
+        write_arrays(run_dir / "policies" / "latest.npz", state.policy)
+    return step, state, progress
 
-    with claim_run_dir(args) as run_dir, contextlib.ExitStack() as stack:
-        if (run_dir / "result.json").exists():
-            say(f"The run in {run_dir} is finished.")
-            return json.loads((run_dir / "result.json").read_text())
-        say(f"{args}\nRun directory: {run_dir}")
-        say(f"Compiling for {jax.device_count()} x {jax.devices()[0].device_kind}; the first time is slow...")
-        describe_run(args, run_dir)
-        state = jitted_init(key)
-        if first_policy is not None:
-            state = state._replace(policy=jax.device_put(first_policy, state.key.sharding))
-        options = ocp.CheckpointManagerOptions(max_to_keep=2, cleanup_tmp_directories=True)
-        checkpoints = stack.enter_context(ocp.CheckpointManager(run_dir / "checkpoints", options=options))
-        state, progress = restore(checkpoints, state)
-        step = jitted_update.lower(state).compile() if progress.updates < stop else jitted_update
-        log = Log(args, run_dir, progress, stack) if jax.process_index() == 0 else None
 
-        def record(metrics: Metrics) -> None:
-            row = make_row(metrics, progress)
-            progress.wall_time = time.monotonic() - started
-            if log:
-                row["charts/SPS"] = progress.global_step / progress.wall_time
-                log.write(row, progress, last=progress.updates == stop)
-
-        with caught_signals() as caught:
-            saved_at = time.monotonic()
-            started, waiting, stop_signal = saved_at - progress.wall_time, None, 0
-            for done in range(progress.updates + 1, stop + 1):
-                state, metrics = step(state)
-                if waiting:  # read one update behind, so that the device never waits for the host
-                    record(waiting)
-                if args.eval_episodes and args.eval_interval and done % args.eval_interval == 0:
-                    metrics |= evaluate(env, state.policy, args.eval_episodes, args.seed, args.eval_greedy)
-                waiting = metrics
-                minutes = (time.monotonic() - saved_at) / 60
-                overdue, stop_signal = any_process(minutes >= args.checkpoint_minutes, max(caught, default=0))
-                quarter = 4 * done // total > 4 * (done - 1) // total
-                if overdue or stop_signal or quarter or done == stop:
-                    record(waiting)  # first, so that a state with a NaN is never saved
-                    for name in ["latest", str(progress.global_step)] if quarter else ["latest"]:
-                        write_policy(run_dir / "policies" / f"{name}.npz", state.policy)
-                    save(checkpoints, state, progress)
-                    saved_at, waiting = time.monotonic(), None
-                if stop_signal:
-                    break
-            checkpoints.wait_until_finished()
-
-        result = asdict(progress)
-        if stop_signal or progress.updates < total:
-            say(f"Saved after update {progress.updates}. To carry on, repeat with --run-dir {run_dir}")
-            if stop_signal:
-                raise SystemExit(128 + stop_signal)
-            return result
-        if args.eval_episodes:
-            say(f"Evaluating over {args.eval_episodes} episodes...")
-            result |= evaluate(env, state.policy, args.eval_episodes, args.seed, args.eval_greedy)
-        if log and log.wandb:
-            log.wandb.summary.update(result)
-            log.wandb.log_artifact(run_dir / "policies" / "latest.npz", f"policy-{log.wandb.id}", "model")
-        write_file(run_dir / "result.json", json.dumps(result, indent=2).encode())
-        say(", ".join(f"{name} {x:.10g}" for name, x in result.items() if name.count("/") < 2))
+def train(args: Args) -> dict[str, Any]:
+    """Train, resume or extend a run, and return what result.json holds. A run that stops early writes no result."""
+    args, env = set_up(args)
+    run_dir = find_run_dir(args)
+    if result := finished_result(args, run_dir):
+        say(f"The run in {run_dir} is finished. A larger {flag(BUDGET)} extends it.")
         return result
+    swept = any(run_dir.glob("seed-*")) or (has_trained(run_dir) and "sweep" in read_config(run_dir))
+    require(not swept, f"{run_dir} is a sweep's: resume it with benchmark/sweep.py, or --init-from a seed's policy")
+    if not checkpoints(run_dir):
+        require(not any(run_dir.glob("policies/latest.npz")), f"{run_dir} has no checkpoint; --init-from its policy")
+    if args.init_from and not checkpoints(run_dir):  # refuse a bad one before anything compiles
+        read_policy(args.init_from, jax.eval_shape(partial(init, args, env), jax.random.key(0)).policy)
+    with locked(run_dir):
+        step, state, progress = start(args, env, run_dir)
+        with Log(args, run_dir, progress) if jax.process_index() == 0 else contextlib.nullcontext() as log:
+            state, caught = run_updates(args, env, run_dir, step, state, progress, log)
+            if not caught and progress.updates >= num_updates(args):
+                result = finish(args, env, run_dir, state.policy, progress)
+                if log and log.wandb:
+                    with log.tracking():
+                        log.wandb.summary.update(result)
+                        log.wandb.log_artifact(run_dir / "policies" / "latest.npz", f"policy-{log.wandb.id}", "model")
+                return result
+    say(f"Saved after update {progress.updates}. To carry on, pass --run-dir {shlex.quote(str(run_dir))}")
+    if caught:
+        raise SystemExit(128 + caught)
+    return asdict(progress)
+
+
+# ---- The command line (repeated) ----
+
+FROM_CLEANRL = {
+    "(no-)?cuda": "JAX uses a GPU if it has one, unless JAX_PLATFORMS=cpu",
+    "(no-)?torch-deterministic": "a CPU run repeats exactly, and docs/long-runs.md has the flags for a GPU",
+    "(no-)?capture-video": "benchmark/evaluate.py RUN --video FILE films a policy",
+    "(no-)?(save|upload)-model|hf-entity": "policies are always saved, and --track uploads the last",
+    "(mini)?batch-size|num-iterations": "it follows from --num-envs, --num-steps, --num-minibatches and the budget",
+    "init-(lr|ent-coef)|final-lr": "they are --learning-rate, --ent-coef and --final-learning-rate",
+    "trxl-positional-encoding": "it is --trxl-positions",
+    "reconstruction-coef": "docs/forking.md shows how to add an auxiliary loss",
+}
+
+
+def with_flags(args: Args, flags: str) -> Args:
+    return tyro.cli(Args, args=flags.split(), default=args)
+
+
+def tuned_flags(env_id: str) -> str:
+    """Those of every row of PRESETS whose pattern matches."""
+    matching = [flags for pattern, flags in PRESETS.items() if fnmatch(plain(env_id), plain(pattern))]
+    return "" if ":" in env_id else " ".join(matching)
+
+
+def print_help(defaults: Args) -> None:
+    """The fields of `Args` as flags, under its comments as headings."""
+    print(Args.__doc__)
+    for line in inspect.getsource(Args).splitlines():
+        name, _, comment = line.partition("# ")
+        if name.isspace():
+            print(f"\n{comment}:")
+        elif (name := name.split(":")[0].strip()) in asdict(defaults):
+            print(f"  {usage(defaults, name):32} {comment}")
 
 
 def parse_args(argv: list[str] | None = None) -> Args:
-    """The command line, on top of the preset that it selects."""
+    """The command line, on top of the run that it names or else the preset that it selects."""
+    words: list[str] = []
+    for word in sys.argv[1:] if argv is None else argv:
+        since = next((count for count, x in enumerate(reversed(words)) if x.startswith("--")), 0)
+        is_name = words and plain(words[-since - 1]) == "envkwargs" and since % 2 == 0
+        words += word.split("=", 1) if is_name else [word]
+        for pattern, advice in FROM_CLEANRL.items():
+            foreign = re.fullmatch(f"--({pattern})(=.*)?", word.replace("_", "-"))
+            require(not foreign or hasattr(Args, foreign[1].replace("-", "_")), f"{word} is CleanRL's. Here, {advice}")
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, argument_default=argparse.SUPPRESS)
-    for name in inspect.signature(preset).parameters:
+    for name in ("run_dir", *inspect.signature(preset).parameters):
         parser.add_argument(*{flag(name), f"--{name}"}, dest=name)
-    selected = {"env_id": Args.env_id} | vars(parser.parse_known_args(argv)[0])
-    return tyro.cli(Args, args=argv, default=preset(**selected))
+    selected, others = parser.parse_known_args(words)
+    run_dir = Path(vars(selected).pop("run_dir", os.devnull)).expanduser()
+    if (run_dir / "config.json").is_file() and (has_trained(run_dir) or not (others or vars(selected))):
+        defaults = replace(saved_args(run_dir), **{name: getattr(Args, name) for name in PER_START})
+    else:
+        defaults = preset(**{"env_id": Args.env_id} | vars(selected))
+    if {"-h", "--help"} & set(words):
+        print_help(defaults)
+        sys.exit(0)
+    return tyro.cli(Args, args=words, default=defaults)
+
+
+def leave(number: int) -> None:
+    with contextlib.suppress(OSError):
+        os.write(2, f"Stopped by {signal.Signals(number).name}, with nothing to save.\n".encode())
+    os._exit(128 + number)  # without waiting for the compiler
 
 
 def main(argv: list[str] | None = None) -> None:
     try:
-        train(parse_args(argv))
-    except (UsageError, RunError) as error:
+        with on_signals(leave):
+            train(parse_args(argv))
+    except (UsageError, RunError, OSError, jax.errors.JaxRuntimeError) as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, UsageError) else 1)
 

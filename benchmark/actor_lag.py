@@ -10,7 +10,7 @@ import statistics
 from dataclasses import replace
 from pathlib import Path
 
-from common import load_script, markdown_table, read_run, run_tool
+from common import load_script, markdown_table, read_run, run_tool, user_path
 from matplotlib.figure import Figure
 from sweep import sweep
 
@@ -21,7 +21,7 @@ def main() -> None:
     )
     parser.add_argument("--lags", type=int, nargs="+", default=[0, 4, 16, 64])
     parser.add_argument("--seeds", type=int, default=16)
-    parser.add_argument("--runs", type=Path, default=Path("runs/actor-lag"), help="where runs and the plot are kept")
+    parser.add_argument("--runs", type=user_path, default=Path("runs/actor-lag"), help="holds the runs and the plot")
     options, flags = parser.parse_known_args()
     script = load_script("impala_nnx")
     args = script.parse_args(["--eval-episodes", "0", *flags])

@@ -1,5 +1,6 @@
 """What the benchmark tools share: loading scripts, reading runs, and naming the machine."""
 
+import contextlib
 import importlib.util
 import json
 import os
@@ -14,11 +15,37 @@ from typing import Any
 
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.append(str(ROOT))  # for ssl_env and benchmark.memory_tasks, in a checkout that is not installed
+PER_UPDATE = re.compile(  # the metrics that are not means over training episodes
+    "losses/|grad_norm/|eval/|global_step|charts/(SPS|episodes|learning_rate|rho|value_mean|advantage_mean"
+    "|reused_worlds|nan_members|parameter_norm|firing_rate|eval_return|warmup_)"
+)
+
+
+def user_path(text: str) -> Path:
+    """A path from the command line, where a quoted ~ still means the home directory."""
+    return Path(os.path.expanduser(text))
+
+
+def parse_pairs(words: list[str]) -> dict[str, Any]:
+    """--env-kwargs, as `key value` or `key=value`."""
+
+    def value(word: str) -> Any:
+        for kind in (int, float):
+            with contextlib.suppress(ValueError):
+                return kind(word)
+        return {"true": True, "false": False}.get(word.lower(), word)
+
+    flat: list[str] = []
+    for word in words:
+        flat += [word] if len(flat) % 2 else word.split("=", 1)
+    if len(flat) % 2:
+        raise ValueError(f"--env-kwargs takes pairs of a key and a value, but {flat[-1]} has no value")
+    return {key: value(word) for key, word in zip(flat[::2], flat[1::2], strict=True)}
 
 
 def find_script(name: str | Path) -> Path:
     """A path to a script, or the name of one of ours."""
-    for path in (Path(name), ROOT / name, ROOT / f"{name}.py"):
+    for path in (user_path(str(name)), ROOT / name, ROOT / f"{name}.py"):
         if path.is_file():
             return path.resolve()
     raise ValueError(f"there is no script {name}; give a path, or a name such as ppo_nnx")
@@ -33,7 +60,11 @@ def load_script(name: str | Path) -> Any:
         if spec is None or spec.loader is None:
             raise ValueError(f"{path} is not a Python file")
         sys.modules[module_name] = module = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(module)
+        try:
+            spec.loader.exec_module(module)
+        except Exception as error:
+            del sys.modules[module_name]
+            raise ValueError(f"{path} is damaged or cannot be imported: {error!r}") from error
     return sys.modules[module_name]
 
 
@@ -41,7 +72,10 @@ def script_of(run_dir: Path) -> Any:
     """The script that trained a run."""
     if not (run_dir / "script.py").is_file():
         raise ValueError(f"{run_dir} holds no run: it has no script.py")
-    return load_script(run_dir / "script.py")
+    script = load_script(run_dir / "script.py")
+    if not hasattr(script, "main"):  # which is its last function
+        raise ValueError(f"{run_dir / 'script.py'} is damaged: its end is missing")
+    return script
 
 
 def act(
@@ -63,9 +97,9 @@ class Run:
     result: dict[str, float] | None  # None until the run is finished
 
     def final(self, metric: str = "charts/episodic_return") -> float:
-        """The mean of a per-episode metric over the episodes of the last 5% of the updates."""
+        """The mean over the last 5% of the updates: over their episodes, if the metric is one of episodes."""
         rows = [row for row in self.rows[-max(1, round(0.05 * len(self.rows))) :] if metric in row]
-        weights = [row.get("charts/episodes") or 1 for row in rows]
+        weights = [1 if PER_UPDATE.match(metric) else row.get("charts/episodes") or 1 for row in rows]
         if not rows:
             return float("nan")
         return sum(row[metric] * weight for row, weight in zip(rows, weights, strict=True)) / sum(weights)
@@ -77,10 +111,16 @@ def read_run(path: Path) -> Run:
     log, result = path / "metrics.jsonl", path / "result.json"
     lines = log.read_text().split("\n")[:-1] if log.exists() else []  # what follows the last newline is half-written
     try:
-        config, rows = json.loads((path / "config.json").read_text()), [json.loads(line) for line in lines]
-        return Run(path, config, rows, json.loads(result.read_text()) if result.exists() else None)
+        config = json.loads((path / "config.json").read_text())
+        rows = [json.loads(line) for line in lines]
+        run = Run(path, config, rows, json.loads(result.read_text()) if result.exists() else None)
     except json.JSONDecodeError as error:
         raise ValueError(f"{path} has a damaged file: {error}, in {error.doc[:60]!r}") from error
+    if not (isinstance(config, dict) and "args" in config):
+        raise ValueError(f"{path} has a damaged file: its config.json has no args")
+    if run.result and len(rows) < run.result.get("updates", 0):
+        print(f"warning: {log} has only {len(rows)} of its {run.result['updates']} rows", file=sys.stderr)
+    return run
 
 
 def hardware(devices: list[str]) -> str:
@@ -106,9 +146,12 @@ def markdown_table(header: list[str], rows: list[list[str]]) -> str:
 
 
 def run_tool(main: Callable[[], None]) -> None:
-    """Bad input ends a tool with one message and exit status 2."""
+    """Bad input ends a tool with one message and exit status 2; a failed run or file, with status 1."""
     try:
         main()
-    except ValueError as error:
+    except (ValueError, RuntimeError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
-        sys.exit(2)
+        sys.exit(2 if isinstance(error, ValueError) else 1)
+    except KeyboardInterrupt:
+        print("Stopped by SIGINT.", file=sys.stderr)
+        sys.exit(130)

@@ -18,7 +18,7 @@ from typing import Any
 
 import jax
 import video
-from common import markdown_table, run_tool, script_of
+from common import markdown_table, parse_pairs, run_tool, script_of, user_path
 
 
 def open_policy(run_dir: Path, name: str) -> tuple[Any, Any, Any, Any]:
@@ -54,27 +54,15 @@ def replacing(path: Path) -> Iterator[Path]:
         temporary.replace(path)
 
 
-def parse_pairs(words: list[str]) -> dict[str, Any]:
-    def value(word: str) -> Any:
-        for kind in (int, float):
-            with contextlib.suppress(ValueError):
-                return kind(word)
-        return {"True": True, "False": False}.get(word, word)
-
-    if len(words) % 2:
-        raise ValueError(f"--env-kwargs takes pairs of a key and a value, but {words[-1]} has no value")
-    return {key: value(word) for key, word in zip(words[::2], words[1::2], strict=True)}
-
-
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("run_dir", type=Path)
+    parser.add_argument("run_dir", type=user_path)
     parser.add_argument("--episodes", type=int, default=128, help="default 128; 0 only makes the video")
     parser.add_argument("--seed", type=int, help="default: the run's")
     parser.add_argument("--greedy", action="store_true", help="take the most likely action instead of a sampled one")
     parser.add_argument("--policy", default="latest", metavar="NAME", help="policies/NAME.npz; default latest")
     parser.add_argument("--env-kwargs", nargs="+", default=[], metavar="KEY VALUE", help="merged over the run's")
-    parser.add_argument("--video", type=Path, metavar="FILE", help="one episode, as .gif or .mp4; for brax, .html")
+    parser.add_argument("--video", type=user_path, metavar="FILE", help="one episode, as .gif or .mp4; for brax, .html")
     parser.add_argument("--video-steps", type=int, default=1000, help="cut the video here; default 1000")
     options = parser.parse_args(argv)
     if options.episodes < (least := 0 if options.video else 1):
@@ -87,6 +75,8 @@ def main(argv: list[str] | None = None) -> None:
 
     script, args, env, policy = open_policy(options.run_dir, options.policy)
     if changes:
+        if broken := [name for name, value in changes.items() if value != value]:
+            raise RuntimeError(f"NaN in --env-kwargs {broken[0]}")
         args = replace(args, env_kwargs=args.env_kwargs | changes)
         env = script.make_env(args.env_id, args.env_kwargs)
         policy = rebuild(script, args, env, options.run_dir, options.policy)
@@ -101,6 +91,8 @@ def main(argv: list[str] | None = None) -> None:
         setting = " ".join([env.id, *(f"{key}={value}" for key, value in args.env_kwargs.items())])
         print(f"{setting}: policy {options.policy}, {actions} actions, seed {seed}\n", flush=True)
         figures = script.evaluate(env, policy, options.episodes, seed, options.greedy)
+        if "eval/episodic_return" not in figures:  # a script of format 1 leaves a NaN out
+            raise RuntimeError("NaN or infinity in the reward in evaluation")
         print(markdown_table(["Figure", "Value"], [[name, f"{x:.7g}"] for name, x in figures.items()]))
 
 

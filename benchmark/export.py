@@ -12,13 +12,13 @@ import math
 import sys
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple
 
+import common
 import jax
 import jax.numpy as jnp
 import numpy as np
-from common import run_tool
+from common import run_tool, user_path
 from evaluate import open_policy, rebuild, replacing
 
 try:
@@ -182,7 +182,9 @@ class Graph:
 
 def greedy_actions(env: Any, policy: Any, memory: Any, obs: jax.Array, age: jax.Array, key: jax.Array) -> jax.Array:
     """A batch of actions in the environment's units. The branches of a multi-discrete one form the last axis."""
-    actions = jax.vmap(env.decode)(policy.act(memory, obs, age, key, True)[1])
+    no_action = np.zeros((len(obs), len(env.choices) or env.num_outputs), np.int32 if env.choices else np.float32)
+    _, action = common.act(policy, memory, obs, age, no_action, np.zeros(len(obs), np.float32), key, True)
+    actions = jax.vmap(env.decode)(action)
     return jnp.stack(actions, -1) if isinstance(actions, tuple) else actions
 
 
@@ -229,9 +231,9 @@ def to_onnx(env: Any, policy: Any) -> tuple[onnx.ModelProto, float]:
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("run_dir", type=Path)
+    parser.add_argument("run_dir", type=user_path)
     parser.add_argument("--policy", default="latest", metavar="NAME", help="policies/NAME.npz; default latest")
-    parser.add_argument("--output", type=Path, metavar="FILE", help="default RUN_DIR/policies/NAME.onnx")
+    parser.add_argument("--output", type=user_path, metavar="FILE", help="default RUN_DIR/policies/NAME.onnx")
     options = parser.parse_args(argv)
     output = options.output or options.run_dir / "policies" / f"{options.policy}.onnx"
     if output.suffix != ".onnx":

@@ -20,7 +20,7 @@ from typing import Any
 
 import matplotlib
 import numpy as np
-from common import Run, markdown_table, read_run, run_tool
+from common import Run, markdown_table, read_run, run_tool, user_path
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
@@ -212,11 +212,11 @@ def to_csv(table: Table) -> bytes:
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("run_dirs", type=Path, nargs="+", metavar="RUN_DIR")
+    parser.add_argument("run_dirs", type=user_path, nargs="+", metavar="RUN_DIR")
     parser.add_argument("--metric", default="charts/episodic_return", help="default %(default)s")
     parser.add_argument("--x", choices=X_LABELS, default="steps", help="time leaves compilation out; default steps")
     parser.add_argument("--points", type=int, default=100, help="the most points on a curve; default 100")
-    parser.add_argument("--output", type=Path, default=Path("plots"), metavar="DIR", help="default plots")
+    parser.add_argument("--output", type=user_path, default=Path("plots"), metavar="DIR", help="default plots")
     options = parser.parse_args(argv)
     if options.points < 2:
         raise ValueError(f"--points must be at least 2, not {options.points}")

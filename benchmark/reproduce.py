@@ -15,10 +15,12 @@ import shlex
 import statistics
 import subprocess
 import sys
+import time
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from common import ROOT, Run, hardware, markdown_table, read_run, run_tool
+from common import ROOT, Run, hardware, load_script, markdown_table, read_run, run_tool, user_path
 from suites import SUITES, Task
 
 RESULTS = ROOT / "benchmark" / "results"
@@ -40,6 +42,18 @@ def commands(task: Task, runs: Path, seeds: int, sweep: bool) -> list[list[str]]
     return [
         [f"{task.script}.py", *flags, "--seed", str(seed), "--run-dir", str(path)] for seed, path in run_dirs.items()
     ]
+
+
+def is_stale(task: Task, run_dir: Path) -> bool:
+    """Whether a run was trained by another version of the script, which holds the presets too, or with other flags."""
+    if not (run_dir / "script.py").exists():
+        return False
+    script = load_script(task.script)
+    if (run_dir / "script.py").read_bytes() != Path(script.__file__).read_bytes() or any(run_dir.glob("script.until*")):
+        return True
+    saved = script.saved_args(run_dir)
+    wanted = script.parse_args(["--env-id", task.env_id, *task.flags.split()])
+    return bool(script.differences(saved, replace(wanted, seed=saved.seed, env_id=saved.env_id)))
 
 
 def finished_runs(task: Task, runs: Path, seeds: int) -> list[Run] | None:
@@ -122,7 +136,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("suite", choices=SUITES, type=str.lower)
     parser.add_argument("--only", default="", help="keep the runs whose name holds this text")
     parser.add_argument("--seeds", type=int, default=3, help="run seeds 1 to this")
-    parser.add_argument("--runs", type=Path, default=Path("runs/reproduce"), help="where the runs are kept")
+    parser.add_argument("--runs", type=user_path, default=Path("runs/reproduce"), help="where the runs are kept")
     parser.add_argument("--sweep", action="store_true", help="train a task's seeds in one process, with sweep.py")
     parser.add_argument("--commands", action="store_true", help="print one command a line, and run nothing")
     parser.add_argument("--no-train", action="store_true", help="only report the runs that are there")
@@ -135,7 +149,15 @@ def main(argv: list[str] | None = None) -> None:
         raise ValueError("--seeds must be at least 1")
 
     results = {}
+    stale = set()
     for task in tasks:
+        folder = task_dir(task, runs)
+        if any(is_stale(task, run_dir) for run_dir in folder.glob("seed-*")):
+            if options.no_train:
+                stale.add(task.name)
+                continue
+            kept = folder.rename(f"{folder}.stale-{time.time_ns()}")
+            print(f"The runs of {task.name} are of another version, so they are moved to {kept}", file=sys.stderr)
         for command in commands(task, runs, options.seeds, options.sweep):
             if options.commands:
                 print(shlex.join(["python", *command]))
@@ -148,6 +170,8 @@ def main(argv: list[str] | None = None) -> None:
     if options.commands:
         return
     print(table(tasks, results))
+    for name in sorted(stale):
+        print(f"Stale, as the script or its preset has changed, and so not counted: {name}")
     if options.record:
         record(options.suite, results)
     if any(verdict(task, results.get(task.name)) not in ("pass", "no mark") for task in tasks):

@@ -20,7 +20,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from common import git_commit, hardware, load_script, run_tool
+from common import git_commit, hardware, load_script, run_tool, user_path
 
 PEERS = ("rejax", "brax-ppo", "evorl-impala", "evosax", "brax-es")
 
@@ -48,15 +48,15 @@ def time_training(script: Any, args: Any, env: Any, repeats: int) -> tuple[Any, 
     state = init(jax.random.key(args.seed))
     compiled = update.lower(state).compile()
     compile_seconds = time.perf_counter() - started
-    state, metrics = jax.block_until_ready(compiled(state))
+    state, _ = jax.block_until_ready(compiled(state))
     steps, started = [], time.perf_counter()
     for _ in range(repeats):  # back to back, as in training
-        state, metrics = compiled(state)
-        steps.append(metrics["steps"])
+        state, report = compiled(state)
+        steps.append(report["steps"] if script.FORMAT_VERSION == 1 else report.steps)
     jax.block_until_ready(state)
     seconds, memory = time.perf_counter() - started, compiled.memory_analysis()
     return state, {
-        "training_steps_per_second": sum(map(int, steps)) / seconds,
+        "training_steps_per_second": sum(int(count.sum()) for count in jax.device_get(steps)) / seconds,
         "update_seconds": seconds / repeats,
         "compile_seconds": compile_seconds,
         "compiled_memory_gib": (memory.argument_size_in_bytes + memory.temp_size_in_bytes) / 2**30,
@@ -89,7 +89,8 @@ def time_parts(script: Any, args: Any, env: Any, state: Any, update_seconds: flo
         seconds = time_environment(env, start, args.pop_size, 50, repeats, options)
         return {"environment_steps_per_second": args.pop_size * 50 / seconds}
     envs = state.actors.envs
-    environment = time_environment(env, (envs.obs, envs.state), args.num_envs, args.num_steps, repeats, options)
+    obs = envs.obs if script.FORMAT_VERSION == 1 else envs.timestep.obs
+    environment = time_environment(env, (obs, envs.state), args.num_envs, args.num_steps, repeats, options)
     rollout = jax.jit(lambda state: script.rollout(args, env, state, key), compiler_options=options)
     rollout_seconds = median_seconds(lambda: rollout(state), repeats)
     return {
@@ -118,7 +119,7 @@ def main() -> None:
     parser.add_argument("--training-only", action="store_true", help="skip the parts, which compile separately")
     parser.add_argument("--peer", choices=PEERS, action="append", default=[], help="also time this library")
     parser.add_argument("--peer-python", default=sys.executable, help="the Python that has the peer")
-    parser.add_argument("--json", type=Path, help="also write the figures to this file")
+    parser.add_argument("--json", type=user_path, help="also write the figures to this file")
     options, flags = parser.parse_known_args()
     if options.repeats < 1:
         raise ValueError("--repeats must be at least 1")

@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import matplotlib.pyplot as plt
 import numpy as np
+from common import act
 from PIL import Image
 
 CLASSIC_CONTROL = ("Acrobot-v1", "CartPole-v1", "MountainCar-v0", "MountainCarContinuous-v0", "Pendulum-v1")
@@ -31,18 +32,21 @@ def episode(env: Any, policy: Any, seed: int, greedy: bool) -> Iterator[Moment]:
     """The start of an episode, and then where each step leads, the last included."""
 
     @jax.jit
-    def step(policy: Any, key: jax.Array, memory: Any, obs: jax.Array, state: Any, age: int) -> tuple:
+    def step(policy: Any, key: jax.Array, memory: Any, moment: Moment, action: jax.Array, age: int) -> tuple:
         act_key, env_key = jax.random.split(jax.random.fold_in(key, age))
-        memory, action = policy.act(memory, obs[None], jnp.full(1, age), act_key, greedy)
-        return memory, *env.step(env_key, state, action[0])
+        reward = jnp.full(1, moment.reward, jnp.float32)
+        memory, action = act(policy, memory, moment.obs[None], jnp.full(1, age), action, reward, act_key, greedy)
+        return memory, action, env.step(env_key, moment.state, action[0])
 
     key, begin_key, reset_key = jax.random.split(jax.random.key(seed), 3)
     policy = jax.device_put(policy)
-    memory, (obs, state) = policy.begin(1, begin_key), jax.jit(env.reset)(reset_key)
-    yield Moment(obs, state, 0.0)
+    memory = policy.begin(1, begin_key)
+    action = np.zeros((1, len(env.choices) or env.num_outputs), np.int32 if env.choices else np.float32)
+    obs, state = jax.jit(env.reset)(reset_key)
+    yield (moment := Moment(obs, state, 0.0))
     for age in itertools.count():
-        memory, obs, state, reward, _, done, _ = step(policy, key, memory, obs, state, age)
-        yield Moment(obs, state, float(reward))
+        memory, action, (obs, state, reward, _, done, _) = step(policy, key, memory, moment, action, age)
+        yield (moment := Moment(obs, state, float(reward)))
         if done:
             return
 
