@@ -110,7 +110,7 @@ def time_peer(peer: str, python: str, args: Any, repeats: int) -> dict[str, floa
     return json.loads(done.stdout.splitlines()[-1])
 
 
-def main() -> None:
+def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False
     )
@@ -120,7 +120,7 @@ def main() -> None:
     parser.add_argument("--peer", choices=PEERS, action="append", default=[], help="also time this library")
     parser.add_argument("--peer-python", default=sys.executable, help="the Python that has the peer")
     parser.add_argument("--json", type=user_path, help="also write the figures to this file")
-    options, flags = parser.parse_known_args()
+    options, flags = parser.parse_known_args(argv)
     if options.repeats < 1:
         raise ValueError("--repeats must be at least 1")
     script = load_script(options.script)

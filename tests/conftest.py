@@ -32,10 +32,6 @@ KINDS = {
 }
 
 
-def pytest_addoption(parser):
-    parser.addoption("--script", help="run the tests that apply to this fork, instead of testing our four scripts")
-
-
 def pytest_configure(config):
     if fork := config.getoption("script"):
         try:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import pytest
 
 ROOT = Path(__file__).resolve().parents[1]
 SCRIPTS = [ROOT / f"{name}_nnx.py" for name in ("ppo", "ppo_trxl", "impala", "es")]
@@ -63,6 +64,30 @@ def arrays(tree):
 def assert_trees_close(actual, expected, tolerance=0.0):
     for a, b in zip(arrays(actual), arrays(expected), strict=True):
         np.testing.assert_allclose(a, b, rtol=tolerance, atol=tolerance)
+
+
+def timestep(script, env, obs, age):
+    """A batch of observations as a policy is given them, with no previous action or reward."""
+    count = len(obs)
+    return script.TimeStep(np.float32(obs), np.full(count, age), np.stack([env.no_action] * count), np.zeros(count))
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def checkpoint(run_dir, updates):
+    with np.load(Path(run_dir, "checkpoints", f"{updates}.npz")) as file:
+        return {name: x for name, x in file.items() if not name.startswith("progress.")}
+
+
+def failure(script, capsys, flags, status):
+    """The one message with which a command line ends."""
+    with pytest.raises(SystemExit) as stop:
+        script.main(flags)
+    message = capsys.readouterr().err
+    assert stop.value.code == status and message.startswith("error: "), message
+    return message
 
 
 def rows(run_dir):

@@ -6,7 +6,7 @@ import typing
 
 import jax
 import pytest
-from helpers import kind, tiny, tiny_flags
+from helpers import failure, kind, tiny, tiny_flags, train
 from jax.extend.core import jaxprs_in_params
 
 KEY = jax.random.key(0)
@@ -67,9 +67,65 @@ def test_case_and_underscores_do_not_matter(gradient_script):
 
 
 def test_a_flag_wins_over_the_preset_even_at_the_default_value(script):
-    default = script.Args().learning_rate
-    assert script.preset("brax/ant").env_id == "brax/ant" and script.preset("brax/ant") != script.Args("brax/ant")
-    assert script.parse_args(["--env-id", "brax/ant", "--learning-rate", str(default)]).learning_rate == default
+    name = "pop_size" if kind(script) == "es" else "num_envs"
+    default = getattr(script.Args(), name)
+    assert getattr(script.parse_args(["--env-id", "brax/ant"]), name) != default
+    assert getattr(script.parse_args(["--env-id", "brax/ant", script.flag(name), str(default)]), name) == default
+
+
+@pytest.mark.parametrize("env_id", ["halfcheetah", "HalfCheta-v4"])
+def test_a_mujoco_name_suggests_brax(one_script, capsys, env_id):
+    assert "The nearest are: brax/halfcheetah" in refusal(one_script, capsys, f"--env-id {env_id}")
+
+
+def test_sizes_that_cannot_fit_are_refused_against_a_limit(script, capsys):
+    flags = {"es": "--pop-size 1000000000", "trxl": "--trxl-memory-length 1000000"}
+    assert "must be from 1 to" in refusal(script, capsys, flags.get(kind(script), "--num-envs 100000000"))
+
+
+def test_sizes_past_the_memory_are_refused_and_the_directory_takes_new_flags(one_gradient_script, capsys):
+    script = one_gradient_script
+    flags = tiny_flags(script, "--run-dir run --num-envs 65536 --num-steps 1048576 --total-timesteps 1e12")
+    assert "GiB" in failure(script, capsys, flags, 2)
+    assert train(script, "run")["updates"] == 4
+
+
+def test_normalised_advantages_need_two_steps_in_a_minibatch(ppo, capsys):
+    flags = "--num-envs 16 --num-steps 1 --num-minibatches 16" + " --trxl-grad-window 1" * (kind(ppo) == "trxl")
+    assert "--no-norm-adv" in refusal(ppo, capsys, flags)
+
+
+def test_a_budget_past_two_billion_updates_traces(gradient_script):
+    args, env = tiny(gradient_script, "--total-timesteps 2e12")
+    init, update = gradient_script.build(args, env)
+    assert "charts/learning_rate" in update.eval_shape(init.eval_shape(KEY))[1].metrics
+
+
+def test_env_kwargs_take_an_equals_sign_and_plain_truth_values(one_script):
+    words = ["--env-kwargs", "size=4", "hard", "false", "name", "a=b", "shift=-1e-3", "--seed=3"]
+    args = one_script.parse_args(words)
+    assert args.env_kwargs == {"size": 4, "hard": "false", "name": "a=b", "shift": -1e-3} and args.seed == 3
+    assert one_script.make_env("toy_envs:with_options", args.env_kwargs).source[0].options["hard"] is False
+
+
+def test_help_is_grouped_and_shows_every_flag_with_its_presets_value(script, capsys):
+    with pytest.raises(SystemExit) as stop:
+        script.main(["--env-id", "brax/ant", "--help"])
+    output, args = capsys.readouterr().out, script.preset("brax/ant")
+    assert stop.value.code == 0 and output.index("\nTask:\n") < output.index("\nHardware:\n")
+    assert "--norm-obs  " in output and "--no-track  " in output and "--env-id brax/ant " in output
+    assert output.count("\n  --") == len(dataclasses.fields(args))
+
+
+@pytest.mark.parametrize(("flags", "advice"), [("--capture_video", "--video"), ("--init-lr 1", "--learning-rate")])
+def test_a_cleanrl_flag_gets_our_equivalent(one_script, capsys, flags, advice):
+    assert advice in refusal(one_script, capsys, flags)
+
+
+def test_a_recipe_is_named_flags_that_a_flag_still_overrides(trxl, capsys):
+    args = trxl.parse_args(["--env-id", "craftax", "--recipe", "small", "--gamma", "0.9"])
+    assert (args.num_envs, args.trxl_dim, args.gamma) == (32, 256, 0.9)
+    assert "There are: small" in refusal(trxl, capsys, "--recipe large")
 
 
 def test_craftax_alone_is_the_published_recipe(trxl):
@@ -84,7 +140,7 @@ def test_craftax_alone_is_the_published_recipe(trxl):
 def other_value(args, name, annotation):
     value = getattr(args, name)
     special = {"network": "gru", "policy_obs_key": "image", "value_obs_key": "image", "compute_dtype": "bfloat16"}
-    special |= {"anneal_steps": 128, "trxl_attention_dim": 4}
+    special |= {f"{prefix}anneal_steps": 128 for prefix in ("", "lr_", "ent_", "clip_")} | {"trxl_attention_dim": 4}
     if name in special:
         return special[name]
     if typing.get_origin(annotation) is typing.Literal:
@@ -114,8 +170,9 @@ def test_every_hyperparameter_changes_the_initial_state_or_the_update(script):
         program = jax.make_jaxpr(lambda key: script.update(args, env, script.init(args, env, key)))(KEY)
         return fingerprint(program.jaxpr), [x.tolist() for x in program.consts]
 
-    base, env = tiny(script, "--env-id toy_envs:mixed")
-    unchanged, idle, exempt = traced(base, env), [], ("env_id", "env_kwargs", "seed", "total_generations")
+    schedules = " --final-ent-coef 0.002 --final-clip-coef 0.1" * (kind(script) == "trxl")
+    base, env = tiny(script, f"--env-id toy_envs:mixed {schedules}")
+    unchanged, idle, exempt = traced(base, env), [], ("env_id", "env_kwargs", "seed", "total_generations", "recipe")
     assert unchanged == traced(base, env)
     transformer = kind(script) != "trxl" or hasattr(script.Memory(base, script.nnx.Rngs(0)), "layers")
     for name, annotation in typing.get_type_hints(script.Args).items():

@@ -1,4 +1,4 @@
-"""Sweeps, suites, the speed tool and the memory tasks."""
+"""Suites, the speed tool and the memory tasks."""
 
 import json
 import shlex
@@ -8,29 +8,17 @@ import jax
 import jax.numpy as jnp
 import pytest
 import reproduce
+import speed
 from common import Run, load_script
-from helpers import ROOT, assert_trees_close, finish, launch, rows, tiny_flags, train, weights
+from helpers import ROOT, kind, tiny_flags
 from suites import SUITES, Task
-from sweep import sweep
-
-
-def test_a_resumed_sweep_gives_each_seed_its_own_run(one_script):
-    for flags in ("--stop-after-updates 2", "--eval-episodes 2"):
-        sweep(one_script, one_script.parse_args(tiny_flags(one_script, f"--run-dir sweep --seed 5 {flags}")), 2)
-    train(one_script, "alone", "--seed 6")
-    for ours, theirs in zip(rows("sweep/seed-6"), rows("alone"), strict=True):
-        assert ours == pytest.approx(theirs, rel=1e-3, abs=1e-4)
-    assert_trees_close(weights("sweep/seed-6"), weights("alone"), 1e-4)
-    assert rows("sweep/seed-5") != rows("sweep/seed-6")
-    assert json.loads(Path("sweep/seed-5/result.json").read_text())["eval/episodes"] == 2
-    assert one_script.load_policy("sweep/seed-5")([100.0, 100.5]).shape == (2,)
-    with pytest.raises(ValueError, match="2 seeds"):
-        sweep(one_script, one_script.parse_args(tiny_flags(one_script, "--run-dir sweep --seed 5")), 3)
 
 
 def test_a_score_weights_the_last_twentieth_by_episodes():
     last = [{"charts/episodes": 1, "x": 10.0}, {"charts/episodes": 0}, {"charts/episodes": 3, "x": 2.0}]
     assert Run(Path(), {}, [{"charts/episodes": 1, "x": 99.0}] * 57 + last, None).final("x") == 4
+    losses = [{name.replace("x", "losses/value_loss"): value for name, value in row.items()} for row in last]
+    assert Run(Path(), {}, losses * 20, None).final("losses/value_loss") == 6
 
 
 def test_a_suite_trains_reports_a_miss_and_does_not_train_twice(monkeypatch, capsys):
@@ -43,6 +31,14 @@ def test_a_suite_trains_reports_a_miss_and_does_not_train_twice(monkeypatch, cap
         output = capsys.readouterr().out
         assert stop.value.code == 1 and "| 5 (5) | ≥ 6 | **miss** |" in output
         assert ("python ppo_nnx.py" in output) == trains
+
+    (copy,) = Path("runs").rglob("script.py")
+    copy.write_text("# an older script")
+    for flags, words in ((["--no-train"], "Stale"), ([], "python ppo_nnx.py")):
+        with pytest.raises(SystemExit):
+            reproduce.main(["quick", "--seeds", "1", *flags])
+        assert words in (output := capsys.readouterr().out) and ("not yet run" in output) == bool(flags)
+    assert len(list(Path("runs").rglob("result.json"))) == 2
 
 
 def test_every_suite_prints_commands_that_its_script_accepts(capsys):
@@ -59,15 +55,13 @@ def test_the_docs_tables_are_those_of_the_recorded_results():
     assert all(reproduce.with_tables(page) == page for page in pages)
 
 
-def test_the_speed_tool_reports_parts_that_add_up(one_script):
+def test_the_speed_tool_counts_the_steps_of_an_update_and_times_each_part(one_script):
     flags = tiny_flags(one_script)
-    finish(launch(ROOT / "benchmark/speed.py", one_script.__file__, *flags, "--repeats", "1", "--json", "speed.json"))
+    speed.main([one_script.__file__, *flags, "--repeats", "3", "--json", "speed.json"])
     figures = json.loads(Path("speed.json").read_text())
-    rates = figures["training_steps_per_second"], figures["environment_steps_per_second"]
-    assert figures["training_over_environment"] == rates[0] / rates[1]
-    if "acting_seconds" in figures:
-        parts = sum(figures[f"{part}_seconds"] for part in ("environment", "acting", "learning"))
-        assert parts == pytest.approx(figures["update_seconds"]) == 64 / rates[0]
+    steps = 16 * 5 if kind(one_script) == "es" else 8 * 8
+    assert figures["training_steps_per_second"] * figures["update_seconds"] == pytest.approx(steps)
+    assert all(figures[name] > 0 for name in ("environment_steps_per_second", "compile_seconds", "compiled_memory_gib"))
 
 
 def test_proof_of_memory_follows_its_rules(one_script):

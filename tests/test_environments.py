@@ -7,8 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from craftax.craftax_env import make_craftax_env_from_name
 from gymnax.wrappers import FlattenObservationWrapper
-from helpers import assert_trees_close
+from gymnax.wrappers.purerl import GymnaxWrapper
+from helpers import failure, rows, tiny_flags, train
 
 KEY = jax.random.key(0)
 
@@ -46,7 +48,7 @@ def test_craftax_reports_timeouts_deaths_and_achievements(one_script, env_id, pa
     step, (obs, state) = jax.jit(env.step), jax.jit(env.reset)(KEY)
     assert env.obs_size == {"craftax": 8268, "craftax-classic": 1345}[env_id]
     for t in (1, 2, 3):
-        assert set(np.unique(obs[: env.binary])) == {0, 1}
+        assert set(np.unique(obs[: env.abilities.binary_observations])) == {0, 1}
         before, (obs, state, _, terminated, done, _) = state, step(KEY, state, idle(env))
         assert (terminated, done) == (False, t == 3)
     assert step(KEY, before.replace(player_health=before.player_health * 0 - 9), idle(env))[3]
@@ -59,37 +61,35 @@ def test_craftax_reports_timeouts_deaths_and_achievements(one_script, env_id, pa
         assert {name: x for name, x in extras.items() if x} == {f"Achievements/{achievement.name.lower()}": 100}
 
 
-def test_craftax_unrolled_for_a_gpu_follows_the_package_step_for_step(one_script, monkeypatch):
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    env = one_script.make_env("craftax-classic")
-    package, params = env.source
-    ours, theirs = jax.jit(env.step), jax.jit(lambda *inputs: package.step_env(*inputs, params))
-    state = jax.jit(env.reset)(KEY)[1]
-    traces = [str(step.trace(KEY, state, action).jaxpr) for step, action in ((ours, idle(env)), (theirs, 0))]
-    assert traces[0].count("unroll=1\n") < traces[1].count("unroll=1\n")
-    for key, action in zip(jax.random.split(KEY, 200), np.random.default_rng(0).integers(17, size=200), strict=True):
-        expected, actual = theirs(key, state, action)[:4], ours(key, state, action[None])[:4]
-        assert_trees_close(actual, expected, 1e-6)
-        state = actual[1]
+def wrapped_craftax():
+    env = make_craftax_env_from_name("Craftax-Classic-Symbolic-v1", auto_reset=True)
+    return GymnaxWrapper(env), env.default_params
+
+
+def test_a_wrapper_of_craftax_keeps_its_abilities(one_script):
+    wrapped, plain = (one_script.make_env(name) for name in ("test_environments:wrapped_craftax", "craftax-classic"))
+    assert wrapped.abilities == plain.abilities and wrapped.extras == plain.extras
+    assert plain.abilities.binary_observations == 1323 and plain.abilities.steps_per_world
 
 
 def test_craftax_scores(one_script):
     env = one_script.make_env("craftax-classic")
     rates = [100.0] * 11 + [0.0] * 11
-    metrics = one_script.episode_means(env, 4 * jnp.array([1, 11, 200, *rates]))
+    episodes = one_script.Stats(jnp.array([4.0]), jnp.array([[11, 200, *rates]]), jnp.zeros((1, 24)))
+    metrics = one_script.episode_metrics(env, episodes)
     assert metrics["charts/score"] == 50 and metrics["charts/crafter_score"] == pytest.approx(101**0.5 - 1)
 
 
 def test_brax_episodes_start_afresh_and_keep_their_final_observation(one_gradient_script):
     script = one_gradient_script
     env = script.make_env("brax/inverted_pendulum", {"max_steps_in_episode": 1, "backend": "spring"})
-    envs, pool, starts = jax.jit(script.reset_envs, static_argnums=0)(env, KEY[None]), script.Pool(None, 0), set()
+    envs, starts = jax.jit(jax.vmap(env.start))(KEY[None]), set()
     step = jax.jit(script.step_envs, static_argnums=0)
     for key in jax.random.split(KEY, 3):
-        starts.add(tuple(envs.obs[0].tolist()))
-        envs, pool, result = step(env, envs, pool, jnp.ones((1, 1)), key)
-        assert result.done[0] and not result.terminated[0]
-        assert result.final_obs[0, 2] > 0.1 > abs(envs.obs[0, 2])  # the pushed cart moves, and a new one rests
+        starts.add(tuple(envs.timestep.obs[0].tolist()))
+        envs, outcome = step(env, envs, jnp.ones((1, 1)), key)
+        assert outcome.done[0] and not outcome.terminated[0]
+        assert outcome.final.obs[0, 2] > 0.1 > abs(envs.timestep.obs[0, 2])  # the pushed cart moves; a new one rests
     assert len(starts) == 3
 
 
@@ -108,24 +108,35 @@ def test_every_gymnax_environment_gives_float_vectors(one_script):
         assert (obs.shape, obs.dtype, reward.shape, reward.dtype) == ((env.obs_size,), "float32", (), "float32")
 
 
+def test_brax_swimmer_gets_the_one_backend_that_it_has(one_script):
+    assert one_script.make_env("brax/swimmer").source[0].brax.backend == "generalized"
+
+
 def test_a_pool_hands_out_each_world_once_and_counts_reuse(one_gradient_script):
-    script, env = one_gradient_script, one_gradient_script.make_env("toy_envs:clock")
-    keys = jax.random.split(KEY, 16)
-    envs, pool = script.reset_envs(env, keys[:8]), script.Pool(script.reset_envs(env, keys[8:]), jnp.int32(0))
-    handed, restart = [], jax.jit(script.restart, static_argnums=0)
-    for rows, reused in [([], 0), ([5], 0), ([0, 7], 0), (range(8), 3)]:
-        done, before = np.isin(np.arange(8), rows), envs.state.label
-        envs, pool = restart(env, envs, pool, done, keys[:8])
-        assert (envs.state.label[~done] == before[~done]).all() and (envs.obs[:, 1] == envs.state.label).all()
-        assert script.episode_metrics(env, jnp.zeros((1, 3)), pool)["charts/reused_worlds"] == reused
+    script, env = one_gradient_script, one_gradient_script.make_env("toy_envs:pooled")
+    envs = script.begin_rollout(env, jax.vmap(env.start)(jax.random.split(KEY, 8)), 1, jax.random.key(1))
+    worlds, handed, step = envs.pool.worlds.state.label.tolist(), [], jax.jit(script.step_envs, static_argnums=0)
+    assert len(worlds) == 8
+    for ending, reused in [([], 0), ([5], 0), ([0, 7], 0), (range(8), 3)]:
+        done, before = np.isin(np.arange(8), ending), envs.state.label
+        envs = envs._replace(state=envs.state.replace(time=jnp.int32(4 * done)))
+        envs, _ = step(env, envs, jnp.zeros((8, 1), int), KEY)
+        assert (envs.state.label[~done] == before[~done]).all() and (envs.timestep.obs[:, 1] == envs.state.label).all()
+        assert script.end_rollout(env, envs)[1]["charts/reused_worlds"] == reused
         handed += envs.state.label[done].tolist()
-    assert len(set(handed[:8])) == 8 and set(handed) == set(pool.worlds.state.label.tolist())
+    assert handed == worlds + worlds[:3]
 
 
-def test_stored_observations_lose_nothing(one_gradient_script):
-    env, random = one_gradient_script.make_env("craftax-classic"), np.random.default_rng(0)
-    obs = np.float32(np.hstack([random.random((3, env.binary)) < 0.1, random.random((3, env.obs_size - env.binary))]))
-    assert (one_gradient_script.unpack(env, one_gradient_script.pack(env, obs)) == obs).all()
+def test_stored_observations_lose_nothing(one_script):
+    env, random = one_script.make_env("craftax-classic"), np.random.default_rng(0)
+    obs = np.float32(np.hstack([random.random((3, 1323)) < 0.1, random.random((3, env.obs_size - 1323))]))
+    stored = jax.vmap(env.pack)(obs)
+    assert (one_script.TimeStep(stored, 0, 0, 0).obs == obs).all() and sum(x.nbytes for x in stored) < obs.nbytes / 20
+
+
+def test_a_false_claim_of_binary_observations_ends_the_run(one_script, capsys):
+    flags = tiny_flags(one_script, "--env-id toy_envs:not_binary")
+    assert "binary_observations" in failure(one_script, capsys, flags, 1)
 
 
 @pytest.mark.parametrize("game", ["Asterix", "Breakout", "Freeway", "Seaquest", "SpaceInvaders"])
@@ -134,10 +145,10 @@ def test_minatar_observations_fit_in_bits(one_gradient_script, game):
 
     def step(state, key):
         obs, state, *_ = env.step(key, state, jax.random.randint(key, (1,), 0, env.choices[0]))
-        return state, (obs, script.unpack(env, script.pack(env, obs)))
+        return state, (obs, script.TimeStep(env.pack(obs), 0, 0, 0).obs)
 
     obs, stored = jax.jit(lambda: jax.lax.scan(step, env.reset(KEY)[1], jax.random.split(KEY, 500))[1])()
-    assert env.binary == env.obs_size and obs.any() and (obs == stored).all()
+    assert env.abilities.binary_observations == env.obs_size and obs.any() and (obs == stored).all()
 
 
 def test_a_reward_of_shape_one_does_not_broadcast(one_script):
@@ -167,6 +178,10 @@ def test_options_reach_the_constructor_and_the_parameters(one_script):
     [
         ("toy_envs:vector_reward", {}, r"reward must be one number, but has shape \(2,\)"),
         ("toy_envs:wrong_shape", {}, r"observation has shape \(2,\), but its space says \(3,\)"),
+        ("toy_envs:channels_first", {}, r"shape \(3, 4, 4\), but its space says \(4, 4, 3\)"),
+        ("toy_envs:growing", {}, r"shape \(3,\), but its space says \(2,\)"),
+        ("toy_envs:vector_info", {}, r"reward/joints must be one number.*check_env"),
+        ("toy_envs:short_mask", {}, r"action_mask must have 2 values"),
         ("toy_envs:no_params", {}, r"must return \(env, params\)"),
         ("toy_envs:untraceable", {}, "TracerBoolConversionError"),
         ("toy_envs:absent", {}, "no attribute 'absent'"),
@@ -180,3 +195,39 @@ def test_options_reach_the_constructor_and_the_parameters(one_script):
 def test_a_faulty_environment_is_explained(one_script, env_id, options, message):
     with pytest.raises(one_script.UsageError, match=message):
         one_script.make_env(env_id, options)
+
+
+def observations(env, count):
+    obs, state = env.reset(KEY)
+    seen = [obs]
+    for _ in range(count):
+        obs, state, *_ = env.step(KEY, state, idle(env))
+        seen.append(obs)
+    return np.array(seen)
+
+
+def test_an_observation_wrapper_is_obeyed_and_a_time_limit_has_the_final_observation(one_script):
+    assert observations(one_script.make_env("toy_envs:shifted"), 5)[:, 0].tolist() == [50, 51, 52, 53, 54, 5]
+
+
+def test_a_state_field_that_starts_as_an_integer_can_become_a_float(one_script):
+    assert observations(one_script.make_env("toy_envs:trail"), 3)[:, 1].tolist() == [0, 0, 0.25, 0.5]
+
+
+@pytest.mark.parametrize("name", ["five_values", "only_is_terminal", "timeless"])
+def test_an_environment_for_gymnax_0_trains_with_one_notice(one_script, capsys, name):
+    one_script.notice.cache_clear()
+    train(one_script, "run", f"--env-id toy_envs:{name}")
+    assert {row["charts/episodic_length"] for row in rows("run")} == {3}
+    assert capsys.readouterr().out.count("count as deaths") == 1
+
+
+def test_an_info_key_under_faults_is_logged_like_any_other(one_script):
+    train(one_script, "run", "--env-id toy_envs:motor")
+    assert [row["faults/motor"] for row in rows("run")] == [1] * 4
+
+
+def test_an_overwritten_gymnax_is_named(one_script, monkeypatch):
+    monkeypatch.delattr(gymnax.environments.environment.Environment, "is_truncated")
+    with pytest.raises(one_script.UsageError, match="stable-gymnax"):
+        one_script.make_env("CartPole-v1")

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
-from helpers import arrays, assert_trees_close, initial_state, jitter, tiny
+from helpers import arrays, assert_trees_close, initial_state, jitter, timestep, tiny
 from jax.flatten_util import ravel_pytree
 from numpy.testing import assert_allclose
 from scipy.stats import rankdata
@@ -89,11 +89,21 @@ def test_spiking_neurons_equal_a_numpy_simulation(es):
 
 def test_a_generation_counts_every_live_step_and_no_other(es):
     before, after, metrics = generation(es, "--env-kwargs die_at 3 --warmup-steps 2 --weight-decay 0")
-    assert (metrics["steps"], metrics["charts/warmup_return"], metrics["charts/episodes"]) == (16 * 5, 2, 14)
+    assert (after.actors.tally.steps.sum(), metrics["charts/warmup_return"], metrics["charts/episodes"]) == (
+        16 * 5,
+        2,
+        14,
+    )
     assert_allclose([metrics["charts/episodic_return"], metrics["charts/eval_return"]], 3, rtol=1e-6)
     stats = after.policy.obs_stats
     assert_allclose([stats.count, stats.mean[0], stats.variance[0]], [48, 1, 2 / 3], rtol=1e-5)
     assert_trees_close(after.policy.agent, before.policy.agent)  # all tie, so nothing moves
+
+
+def test_the_warm_up_goes_on_across_resets(es):
+    _, after, metrics = generation(es, "--env-kwargs die_at 3 --warmup-steps 100")
+    assert metrics["charts/warmup_return"] == metrics["charts/warmup_eval_return"] == 100
+    assert after.actors.tally.steps.sum() == 16 * 103
 
 
 def test_a_nan_member_is_counted_and_harms_nothing(es):
@@ -108,7 +118,7 @@ def test_a_pair_shares_its_start_and_each_generation_has_new_ones(es, monkeypatc
 
     def spy(*inputs):
         members = run_episodes(*inputs)
-        jax.debug.callback(lambda labels: starts.append(np.array(labels)), members.state.label)
+        jax.debug.callback(lambda labels: starts.append(np.array(labels)), members.envs.state.label)
         return members
 
     monkeypatch.setattr(es, "run_episodes", spy)
@@ -120,10 +130,11 @@ def test_a_pair_shares_its_start_and_each_generation_has_new_ones(es, monkeypatc
 
 
 def test_an_action_is_held_for_its_repeats(es):
-    policy = initial_state(es, *tiny(es, "--env-id Pendulum-v1 --action-repeat 2")).policy
+    args, env = tiny(es, "--env-id Pendulum-v1 --action-repeat 2")
+    policy = initial_state(es, args, env).policy
     memory, actions = policy.begin(1, KEY), []
     for age in range(4):
-        memory, action = policy.act(memory, jnp.full((1, 3), 1.0 + age), jnp.array([age]), KEY, True)
+        memory, action, _ = policy.act(memory, timestep(es, env, [[1.0 + age] * 3], age), KEY, True)
         actions.append(action.item())
     assert actions[0] == actions[1] != actions[2] == actions[3]
 

@@ -74,6 +74,20 @@ def test_env_kwargs_are_merged_over_the_runs(run, capsys):
     assert (found["eval/episodic_length"], found["eval/episodic_return_std"]) == (30, 0)
 
 
+def test_a_nan_is_an_error_and_not_a_score(run, capsys):
+    for gravity, message in (("nan", "gravity"), ("inf", "in the observation")):
+        with pytest.raises(RuntimeError, match=message):
+            figures(capsys, run, "--env-kwargs", "gravity", gravity)
+
+
+def test_a_truncated_script_is_named(run, tmp_path):
+    source = (run / "script.py").read_text()
+    for name, end in {"broken": source.index("class Args") + 8, "short": source.index("def init(")}.items():
+        (shutil.copytree(run, tmp_path / name) / "script.py").write_text(source[:end])
+        with pytest.raises(ValueError, match="script.py is damaged"):
+            evaluate.main([name])
+
+
 def test_named_policy_greedy_and_sampled(run, capsys, tmp_path):
     """With zero weights the greedy action is always left, which fails in 8 to 11 steps. Coin flips last longer."""
     copy = shutil.copytree(run, tmp_path / "copy")
@@ -86,8 +100,8 @@ def test_named_policy_greedy_and_sampled(run, capsys, tmp_path):
 def test_uses_the_runs_copy_of_the_script(run, capsys, tmp_path):
     copy = shutil.copytree(run, tmp_path / "copy")
     with open(copy / "script.py", "a") as file:
-        file.write("\nevaluate = lambda env, policy, episodes, *_: {'eval/forked': episodes}\n")
-    assert figures(capsys, copy) == {"eval/forked": 16}
+        file.write("\nevaluate = lambda env, policy, episodes, *_: {'eval/episodic_return': episodes}\n")
+    assert figures(capsys, copy) == {"eval/episodic_return": 16}
 
 
 def test_env_kwargs_are_typed_as_in_the_scripts():

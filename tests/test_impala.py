@@ -15,7 +15,7 @@ def gradients(impala, flags, change=lambda steps: steps):
     args, env = tiny(impala, flags)
     state = initial_state(impala, args, env)
     steps = change(jax.jit(partial(impala.rollout, args, env))(state, KEY)[1])
-    return jax.jit(lambda agent: impala.gradients(agent, args, env, state, (steps, KEY)))(jitter(state.policy.agent))
+    return jax.jit(lambda agent: impala.gradients(agent, args, state, steps, KEY))(jitter(state.policy.agent))
 
 
 def test_no_gradient_flows_through_the_targets(impala):
@@ -27,12 +27,12 @@ def test_no_gradient_flows_through_the_targets(impala):
 def test_next_values_are_those_of_the_final_observation_at_a_time_limit(impala, die_at, expected):
     args, env = tiny(impala, f"--env-id toy_envs:clock --env-kwargs die_at {die_at}")
     steps = jax.jit(partial(impala.rollout, args, env))(initial_state(impala, args, env), KEY)[1]
-    time = lambda obs: impala.unpack(env, obs)[..., 0]
-    assert impala.next_values(time, steps, time(steps.obs))[:, 0].tolist() == expected  # a death's is never used
+    time = lambda timestep: timestep.obs[..., 0]
+    assert impala.next_values(time, steps, time(steps.timestep))[:, 0].tolist() == expected  # a death's is never used
 
 
 def test_saturated_actions_keep_the_loss_finite(impala):
-    saturate = lambda steps: steps._replace(action=jnp.sign(steps.action) * 20)
+    saturate = lambda steps: steps._replace(sample=jnp.sign(steps.sample) * 20)
     assert all(np.isfinite(x).all() for x in arrays(gradients(impala, "--env-id Pendulum-v1", saturate)))
 
 
@@ -53,7 +53,7 @@ def test_actors_use_the_weights_of_lag_updates_ago(impala, lag):
         actors.append(state.policy.agent.actor)
         before, (state, _) = state, update(state)
         steps = rollout(before._replace(history=state.history), KEY)[1]
-        log_probs = [actor(impala.unpack(env, steps.obs)).log_prob(steps.action) for actor in actors]
+        log_probs = [actor(steps.timestep.obs).log_prob(steps.sample) for actor in actors]
         matching = [i for i, x in enumerate(log_probs) if np.allclose(x, steps.log_prob, atol=1e-4)]
         assert matching == [max(done - lag, 0)]
 

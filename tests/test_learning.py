@@ -43,3 +43,24 @@ def test_memory_chain_stays_at_chance_when_the_cue_is_out_of_reach(trxl, optimis
     if not hasattr(trxl.Memory(trxl.Args(), trxl.nnx.Rngs(0)), "layers"):
         pytest.skip("this fork's memory is not the transformer")
     assert abs(score(trxl, f"{CHAIN} --total-timesteps 2e5 --trxl-memory-length 8")) < 0.15
+
+
+def test_an_unbounded_action_reaches_its_best_value(impala):
+    assert score(impala, f"--env-id toy_envs:unbounded {small(impala, 5e4)}") > -2.5  # a tanh would give -10
+
+
+def test_the_previous_action_and_reward_solve_a_bandit_in_training_and_in_use(trxl, optimised):
+    flags = "--env-id toy_envs:bandit --prev-action-reward --total-timesteps 1e5 --num-steps 32 --trxl-memory-length 4"
+    result = trxl.train(trxl.parse_args(f"{flags} --no-bootstrap-timeouts --eval-episodes 512 --run-dir run".split()))
+    trained = read_run(Path("run")).final()
+    assert trained > 8.5 and result["eval/episodic_return"] == pytest.approx(trained, abs=0.25)
+
+    act, returns = trxl.load_policy("run"), []
+    for arm in range(3):
+        rewards = [None]
+        for step in range(10):
+            rewards.append(float(act([0.0, 0.0], first=step == 0, reward=rewards[-1]) == arm))
+        returns.append(sum(rewards[1:]))
+    assert sorted(returns) == [8, 9, 10]
+    with pytest.raises(ValueError, match="needs `reward`"):
+        act([0.0, 0.0])

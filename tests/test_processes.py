@@ -18,33 +18,49 @@ def start(script, flags, updates, devices=1):
 
 
 def saved_updates():
-    return max(int(path.name) for path in Path("run/checkpoints").iterdir())
+    return max(int(path.stem) for path in Path("run/checkpoints").glob("*.npz"))
 
 
 def test_each_signal_saves_and_gives_its_status(one_script):
     done = 0
-    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP):
         process = start(one_script, "", ENDLESS)
         wait_for_rows(process, "run", done + 2)
+        if number in (signal.SIGINT, signal.SIGHUP):  # as under `| tee`, or when the terminal goes
+            process.stdout.close()
         process.send_signal(number)
-        finish(process, 128 + number)
+        assert process.wait(600) == 128 + number
         done = saved_updates()
         assert len(rows("run")) == done
     train(one_script, "whole", f"--stop-after-updates {done}", ENDLESS)
     assert rows("run") == rows("whole")
 
 
+@pytest.mark.parametrize(("number", "distributed"), [(signal.SIGINT, False), (signal.SIGTERM, True)])
+def test_a_signal_while_compiling_stops_with_one_line(one_script, number, distributed):
+    job = f"--distributed --coordinator-address {free_address()} --num-processes 1 --process-id 0" * distributed
+    process = start(one_script, job, ENDLESS)
+    assert any(line.startswith("Compiling") for line in process.stdout)
+    process.send_signal(number)
+    assert finish(process, 128 + number).splitlines() == [f"Stopped by {number.name}, with nothing to save."]
+
+
+def free_address():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return f"127.0.0.1:{probe.getsockname()[1]}"
+
+
 def test_a_run_killed_at_random_moments_ends_as_an_unbroken_one(one_script):
     """It saves after every update, so nearly every kill lands in a save."""
     dice = random.Random(0)
-    for count in (1, 6, 12, 18):
-        process = start(one_script, "--checkpoint-minutes 0", 60)
+    for count in (1, 50, 100):
+        process = start(one_script, "--checkpoint-minutes 0", 400)
         wait_for_rows(process, "run", count)
         time.sleep(dice.uniform(0, 0.1))
         process.kill()
         finish(process, -signal.SIGKILL)
-    train(one_script, "run", updates=60)
-    train(one_script, "whole", updates=60)
+    train(one_script, "run", updates=400)
+    train(one_script, "whole", updates=400)
     assert rows("run") == rows("whole")
     assert_trees_close(weights("run"), weights("whole"))
 
@@ -68,10 +84,8 @@ def test_a_checkpoint_from_two_devices_resumes_on_one(one_script):
 
 def test_two_processes_stop_together_and_equal_two_devices(one_script):
     def pair(flags):
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            address = f"127.0.0.1:{probe.getsockname()[1]}"
-        job = f"--distributed --coordinator-address {address} --num-processes 2 {flags}"
-        return [start(one_script, f"{job} --process-id {rank}", 40) for rank in (0, 1)]
+        job = f"--distributed --coordinator-address {free_address()} --num-processes 2 {flags}"
+        return [start(one_script, f"{job} --process-id {rank}", 200) for rank in (0, 1)]
 
     processes = pair("--checkpoint-minutes 0")
     try:
@@ -79,14 +93,14 @@ def test_two_processes_stop_together_and_equal_two_devices(one_script):
         processes[1].send_signal(signal.SIGTERM)  # only one hears it
         first, second = (finish(process, 128 + signal.SIGTERM) for process in processes)
         assert "Saved after" in first and "Saved after" not in second
-        assert len(rows("run")) == saved_updates() < 40
+        assert len(rows("run")) == saved_updates() < 200
         processes = pair("--eval-episodes 2")
-        assert ["eval/episodic_return" in finish(process) for process in processes] == [True, False]
+        assert ["Over 2 episodes" in finish(process) for process in processes] == [True, False]
     finally:
         for process in processes:
             process.kill()
     Path("run").rename("pair")
-    finish(start(one_script, "", 40, devices=2))
+    finish(start(one_script, "", 200, devices=2))
     for ours, theirs in zip(rows("pair")[:20], rows("run")[:20], strict=True):
         assert ours == pytest.approx(theirs, rel=1e-3, abs=1e-5)
-    assert len(rows("pair")) == 40
+    assert len(rows("pair")) == 200

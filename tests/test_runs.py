@@ -3,26 +3,34 @@
 import errno
 import json
 import os
+import random
 import shutil
+import sys
+import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import jax
 import numpy as np
-import orbax.checkpoint as ocp
 import pytest
-from helpers import assert_trees_close, finish, kind, launch, rows, tiny, tiny_flags, train, weights
+from helpers import (
+    assert_trees_close,
+    checkpoint,
+    contents,
+    failure,
+    finish,
+    kind,
+    launch,
+    rows,
+    timestep,
+    tiny,
+    tiny_flags,
+    train,
+    weights,
+)
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 SAVE_ALWAYS = "--checkpoint-minutes 0"
-
-
-def checkpoint(run_dir, step):
-    with ocp.CheckpointManager(Path(run_dir, "checkpoints").resolve()) as manager:
-        return manager.restore(step, args=ocp.args.Composite(state=ocp.args.StandardRestore()))["state"]
-
-
-def contents(folder):
-    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
 
 @pytest.fixture(scope="module")
@@ -59,7 +67,7 @@ def test_a_finished_run_is_left_alone(one_script, copies):
     before = contents("whole")
     assert train(one_script, "whole") == json.loads(Path("whole/result.json").read_text())
     assert contents("whole") == before
-    assert sorted(os.listdir("whole/checkpoints")) == ["3", "4"]
+    assert sorted(os.listdir("whole/checkpoints")) == ["3.npz", "4.npz"]
 
 
 def test_changed_hyperparameters_are_refused(one_script, copies):
@@ -84,10 +92,9 @@ def test_a_newer_format_is_refused(one_script, copies):
 
 
 def test_a_damaged_checkpoint_falls_back_to_the_one_before(one_script, copies, capsys):
-    for path in contents("part/checkpoints/3"):
-        path.write_bytes(path.read_bytes()[:20])
+    os.truncate("part/checkpoints/3.npz", 2000)
     train(one_script, "part")
-    assert "Checkpoint 3 is damaged" in (output := capsys.readouterr().out) and "Resuming after update 2" in output
+    assert "3.npz is damaged" in (output := capsys.readouterr().out) and "Resuming after update 2" in output
     assert rows("part") == rows("whole")
     assert_trees_close(weights("part"), weights("whole"))
 
@@ -101,7 +108,7 @@ def test_no_readable_checkpoint_is_an_error_that_destroys_nothing(one_script, co
 
 
 def test_an_unfinished_save_and_a_half_written_row_are_dropped(one_script, copies):
-    shutil.copytree("part/checkpoints/3", "part/checkpoints/4.orbax-checkpoint-tmp")
+    shutil.copy("part/checkpoints/3.npz", "part/checkpoints/.partial")
     with open("part/metrics.jsonl", "a") as log:
         log.write('{"global_step": 1}\n{"global_st')
     train(one_script, "part")
@@ -110,7 +117,7 @@ def test_an_unfinished_save_and_a_half_written_row_are_dropped(one_script, copie
 
 def test_a_full_disk_loses_nothing(one_script, copies, monkeypatch):
     def full(_):
-        if Path("part/policies/.partial").exists():
+        if Path("part/checkpoints/.partial").exists():
             raise OSError(errno.ENOSPC, "No space left on device")
 
     before = weights("part")
@@ -128,12 +135,12 @@ def test_a_nan_ends_the_run_and_keeps_the_last_good_checkpoint(gradient_script, 
         gradient_script.main(tiny_flags(gradient_script, flags))
     message = capsys.readouterr().err
     assert stop.value.code == 1 and "reward" in message and "step 192" in message
-    assert sorted(os.listdir("run/checkpoints")) == ["1", "2"] and len(rows("run")) == 2
+    assert sorted(os.listdir("run/checkpoints")) == ["1.npz", "2.npz"] and len(rows("run")) == 2
     assert all(np.isfinite(x).all() for x in weights("run").values())
 
 
 def test_es_stops_when_every_member_is_nan(es):
-    with pytest.raises(es.RunError, match="every member's return at update 1"):
+    with pytest.raises(es.RunError, match="in the reward.* at update 1"):
         train(es, "run", "--env-id toy_envs:clock --env-kwargs nan_at 2")
 
 
@@ -147,10 +154,10 @@ def test_a_folder_with_other_files_is_never_used(one_script):
 
 def test_runs_never_share_a_directory(one_script):
     args = one_script.Args(env_id="brax/ant", exp_name="../up $(x)")
-    with one_script.claim_run_dir(args) as first, one_script.claim_run_dir(args) as second:
-        assert first != second and first.parent == second.parent == Path("runs").resolve()
-        with pytest.raises(one_script.UsageError, match="another process is writing"):
-            train(one_script, first)
+    first, second = one_script.find_run_dir(args), one_script.find_run_dir(args)
+    assert first != second and first.parent == second.parent == Path("runs").resolve()
+    with one_script.locked(first), pytest.raises(one_script.UsageError, match="another process is writing"):
+        train(one_script, first)
 
 
 def test_init_from_takes_the_policy_and_refuses_another_network(one_script, copies):
@@ -166,11 +173,12 @@ def test_a_new_process_acts_as_training_did_on_one_raw_observation(script):
     train(script, "run")  # on observations near 100
     args, env = tiny(script)
     policy = script.with_leaves(script.build(args, env)[0].eval_shape(jax.random.key(0)), checkpoint("run", 4)).policy
+    policy = jax.device_put(policy)
     assert policy.obs_stats.mean.shape == (2,) and policy.obs_stats.mean.min() > 100
     episode, key, expected = [[100 + t, 100.5] for t in range(5)], jax.random.key(0), []
     memory, act = policy.begin(8, key), jax.jit(lambda *inputs: policy.act(*inputs, key, True))
     for age, obs in enumerate(episode):
-        memory, action = act(memory, np.float32([obs] * 8), np.full(8, age))
+        memory, action, *_ = act(memory, timestep(script, env, [obs] * 8, age))
         expected.append(env.decode(action[7]))
     code = f"""
 import json, script
@@ -187,8 +195,184 @@ def test_evaluation_plays_one_whole_episode_in_each_environment(one_script):
     assert [row.get("eval/episodic_length") for row in rows("run")] == [None, 5, None, 5]
 
 
+def test_the_run_directory_alone_resumes_whatever_the_preset_has_become(one_script, copies, monkeypatch):
+    monkeypatch.setattr(one_script, "tuned_flags", lambda env_id: "--learning-rate 0.123")
+    one_script.main(["--run-dir", "part"])
+    assert rows("part") == rows("whole") and Path("part/result.json").exists()
+
+
+def test_a_flag_that_is_given_is_compared_with_the_saved_one(one_script, copies, capsys):
+    assert "--seed 1 (not 2)" in failure(one_script, capsys, ["--run-dir", "part", "--seed", "2"], 2)
+    assert "--total-" in failure(one_script, capsys, tiny_flags(one_script, "--run-dir part", updates=3), 2)
+
+
+def test_an_extended_run_equals_one_that_had_the_long_budget(script, capsys):
+    constant = "" if kind(script) == "es" else "--no-anneal-lr"
+    train(script, "long", constant, updates=6)
+    train(script, "extended", constant, updates=3)
+    budget = ["--total-generations", "6"] if kind(script) == "es" else ["--total-timesteps", "384"]
+    script.main(["--run-dir", "extended", *budget])
+    assert "A schedule over the budget now spans the new one" in capsys.readouterr().out
+    assert rows("extended") == rows("long") and json.loads(Path("extended/result.json").read_text())["updates"] == 6
+    assert_trees_close(checkpoint("extended", 6), checkpoint("long", 6))
+    (extension,) = script.read_config("extended")["extensions"]
+    assert extension["to"] == 2 * extension["from"] == float(budget[1])
+
+
+def test_a_run_without_its_checkpoints_is_refused_and_left_alone(one_script, copies, capsys):
+    shutil.rmtree("part/checkpoints")
+    before = contents("part")
+    assert "--init-from" in failure(one_script, capsys, ["--run-dir", "part"], 2)
+    assert contents("part") == before
+
+
+def test_a_resume_with_another_network_changes_nothing(one_script, copies, capsys, monkeypatch):
+    Path("part/script.py").write_text("# as it was trained")
+    before, init = contents("part"), one_script.init
+    longer = lambda *inputs: (state := init(*inputs))._replace(opt_state=(state.opt_state, np.ones(2)))
+    monkeypatch.setattr(one_script, "init", longer)
+    assert "--init-from" in failure(one_script, capsys, ["--run-dir", "part"], 1)
+    assert contents("part") == before
+
+
+def test_a_flag_that_the_run_does_not_know_counts_as_its_default(one_script, copies, capsys):
+    config = json.loads(Path("part/config.json").read_text())
+    del config["args"]["seed"], config["checksum"]
+    Path("part/config.json").write_text(json.dumps(config))
+    assert "--seed 1 (not 2)" in failure(one_script, capsys, ["--run-dir", "part", "--seed", "2"], 2)
+    one_script.main(["--run-dir", "part"])
+    assert rows("part") == rows("whole") and one_script.read_config("part")["args"]["seed"] == 1
+
+
+def test_a_flipped_bit_in_a_checkpoint_is_found_or_harmless(one_script, copies):
+    args, env = tiny(one_script)
+    like, path, dice = (
+        one_script.build(args, env)[0](jax.random.key(0)),
+        Path("part/checkpoints/3.npz"),
+        random.Random(0),
+    )
+    whole, expected, refused = path.read_bytes(), one_script.load(env, path, like), 0
+    for _ in range(200):
+        path.write_bytes(flip(whole, dice.randrange(len(whole)), dice))
+        try:
+            state, progress = one_script.load(env, path, like)
+        except one_script.UsageError:
+            refused += 1
+        else:  # such as a date in the archive's directory
+            assert progress == expected[1]
+            assert_trees_close(state, expected[0])
+    assert refused > 100
+
+
+def flip(content, at, dice):
+    return content[:at] + bytes([content[at] ^ (1 << dice.randrange(8))]) + content[at + 1 :]
+
+
+def test_a_flipped_bit_in_the_saved_arguments_is_refused(one_script, copies):
+    whole, dice = Path("part/config.json").read_bytes(), random.Random(0)
+    expected, start = one_script.saved_args("part"), whole.index(b'"args"')
+    for _ in range(200):
+        Path("part/config.json").write_bytes(flip(whole, dice.randrange(start, len(whole)), dice))
+        try:
+            assert one_script.saved_args("part") == expected
+        except one_script.UsageError as error:
+            assert "part" in str(error)
+
+
+def test_damaged_files_are_mended_where_a_checkpoint_can_and_named_otherwise(one_script, copies, capsys):
+    before = weights("whole")
+    os.truncate("whole/policies/latest.npz", 100)
+    with pytest.raises(one_script.UsageError, match="latest.npz is damaged"):
+        one_script.load_policy("whole")
+    os.truncate("whole/result.json", 0)
+    os.truncate("whole/metrics.jsonl", os.path.getsize("whole/metrics.jsonl") - 9)
+    assert train(one_script, "whole")["updates"] == 4 and "has lost 1 of its rows" in capsys.readouterr().out
+    assert_trees_close(weights("whole"), before)
+    Path("whole/config.json").write_text('{"format_version": 2}')
+    assert "config.json is damaged" in failure(one_script, capsys, ["--run-dir", "whole"], 2)
+
+
+def test_brackets_and_a_quoted_tilde_in_a_path(one_script, copies, monkeypatch):
+    monkeypatch.setenv("HOME", os.getcwd())
+    train(one_script, "~/r[a]/lr[1]", "--stop-after-updates 2")
+    one_script.main(["--run-dir", "~/r[a]/lr[1]"])
+    assert rows("r[a]/lr[1]") == rows("whole") and one_script.load_policy("~/whole")([100.0, 100.0]).shape == (2,)
+    assert train(one_script, "next", "--init-from ~/whole")["updates"] == 4
+
+
+def test_a_long_japanese_name_fits_a_directory(one_script):
+    one_script.find_run_dir(one_script.Args(exp_name="実験" * 50)).mkdir(parents=True)
+    assert "実験" in os.listdir("runs")[0]
+
+
+def test_a_run_directory_under_a_file_is_refused(one_script, capsys):
+    Path("file").touch()
+    assert "cannot be written" in failure(one_script, capsys, tiny_flags(one_script, "--run-dir file/run"), 2)
+
+
+def test_a_finished_run_is_read_without_writing(one_script, copies):
+    os.remove("whole/.lock")
+    assert train(one_script, "whole")["updates"] == 4 and not Path("whole/.lock").exists()
+
+
+def test_a_file_system_without_locks_gets_a_warning(one_script, copies, monkeypatch, capsys):
+    def unsupported(*_):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    monkeypatch.setattr(one_script.fcntl, "flock", unsupported)
+    assert train(one_script, "part")["updates"] == 4 and "cannot be locked" in capsys.readouterr().out
+
+
+def test_snapshots_come_at_the_chosen_interval(one_script):
+    train(one_script, "run", "--snapshot-interval 3", updates=7)
+    steps = [row["global_step"] for row in rows("run")]
+    assert set(os.listdir("run/policies")) == {"latest.npz", f"{steps[2]}.npz", f"{steps[5]}.npz"}
+
+
+def test_evaluation_is_not_counted_as_training_time(one_script, monkeypatch):
+    clock, late = time.monotonic, []
+    monkeypatch.setattr(one_script.time, "monotonic", lambda: clock() + sum(late))
+    figures = {"eval/episodic_return": 0, "eval/episodic_return_std": 0}
+    monkeypatch.setattr(one_script, "evaluate", lambda *_: late.append(1e6) or figures)
+    assert train(one_script, "run", "--eval-episodes 1 --eval-interval 1")["wall_time"] < 1e6 and len(late) == 5
+
+
+def test_a_loss_that_overflows_ends_the_run(gradient_script, capsys):
+    flags = tiny_flags(gradient_script, "--env-id toy_envs:huge_reward --no-norm-reward")
+    assert "overflow in losses/" in failure(gradient_script, capsys, flags, 1)
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "message"),
+    [
+        ("clock", {"nan_at": 2}, "in the reward"),
+        ("blinded", {}, "in the observation"),
+        ("endless", {}, "200,000 steps"),
+    ],
+)
+def test_a_fault_in_evaluation_is_named(one_script, name, options, message):
+    args, env = tiny(one_script, "--env-id toy_envs:clock")
+    policy = one_script.build(args, env)[0](jax.random.key(0)).policy
+    with pytest.raises(one_script.RunError, match=message):
+        one_script.evaluate(one_script.make_env(f"toy_envs:{name}", options), policy, 2, 0, False)
+
+
+def test_es_ends_with_a_message_if_an_episode_never_does(es, capsys):
+    assert "200,000 steps" in failure(es, capsys, tiny_flags(es, "--env-id toy_envs:endless --pop-size 4"), 1)
+
+
+def test_a_tracker_that_fails_is_a_warning(one_script, monkeypatch, capsys):
+    class Broken:
+        def log(self, *_, **__):
+            raise BrokenPipeError
+
+    monkeypatch.setitem(sys.modules, "wandb", SimpleNamespace(init=lambda **_: Broken()))
+    assert train(one_script, "run", "--track")["updates"] == 4
+    assert capsys.readouterr().out.count("W&B has failed") == 1
+
+
 def test_tensorboard_has_each_row_once(one_script, copies):
-    shutil.rmtree("part/checkpoints/3")
+    os.remove("part/checkpoints/3.npz")
     train(one_script, "part")
     events = EventAccumulator("part").Reload().Scalars("charts/episodes")
     assert [(e.step, e.value) for e in events] == [(r["global_step"], r["charts/episodes"]) for r in rows("whole")]
@@ -214,6 +398,7 @@ def test_wandb_gets_the_config_the_rows_and_the_policy_under_one_id(one_script, 
     items = [item for record in records for item in record.history.item]
     steps = [int(item.value_json) for item in items if "global_step" in (item.key, *item.nested_key)]
     assert steps == [row["global_step"] for row in rows("run")]
+    assert [record.exit.exit_code for record in records if record.HasField("exit")] == [0, 0]
     assert [record.artifact.type for record in records if record.HasField("artifact")] == ["model"]
 
 

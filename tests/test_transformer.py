@@ -135,23 +135,26 @@ def test_the_gradient_flows_back_within_a_window_and_an_episode(trxl):
     assert (gradient != 0).any(-1).tolist() == [[True, True, True, False], [False, True, True, False]]
 
 
-def test_stored_memory_passes_no_gradient_to_the_steps_that_made_it(trxl):
+def test_a_window_reads_the_records_from_before_it_and_no_earlier_observation(trxl):
     args, env = tiny(trxl, "--env-id toy_envs:clock --env-kwargs max_steps_in_episode 99")
     state = initial_state(trxl, args, env)
     _, steps, _, records, _ = jax.jit(partial(trxl.rollout, args, env))(state, jax.random.key(0))
 
-    def second_window_loss(obs):
-        batch = trxl.minibatch(args, steps._replace(obs=(steps.obs[0], obs)), steps.reward, records, jnp.array([0]))
-        return trxl.ppo_loss(state.policy.agent, args, env, state, jax.tree.map(lambda x: x[1:], batch))[0]
+    def second_window_loss(obs, records):
+        batch = trxl.Batch(steps._replace(timestep=steps.timestep._replace(stored=obs)), steps.reward, records)
+        windows = trxl.minibatch(args, batch, jnp.array([0]))
+        return trxl.ppo_loss(state.policy.agent, args, state, jax.tree.map(lambda x: x[1:], windows))[0]
 
-    gradient = jax.jit(jax.grad(second_window_loss))(steps.obs[1])
-    assert (gradient[:, 0] != 0).any(-1).tolist() == [False] * 4 + [True] * 4
+    by_obs, by_record = jax.jit(jax.grad(second_window_loss, (0, 1)))(steps.timestep.obs, records)
+    length = records.shape[1] - 8  # so the records of steps 0 to 3 end at length + 4
+    assert (by_obs[:, 0] != 0).any(-1).tolist() == [False] * 4 + [True] * 4
+    assert np.flatnonzero(by_record[0].any((1, 2))).tolist() == list(range(4, length + 4))
 
 
 @pytest.mark.parametrize("length", [4, 12])
 def test_rollouts_join_up_and_evaluation_sees_what_training_saw(trxl, length):
     flags = f"--env-id toy_envs:clock --env-kwargs max_steps_in_episode 11 --trxl-memory-length {length}"
-    args, env = tiny(trxl, flags)
+    args, env = tiny(trxl, f"{flags} --prev-action-reward")
     state = initial_state(trxl, args, env)
     policy = state.policy._replace(agent=jitter(state.policy.agent))
     state, rollout, parts = state._replace(policy=policy), jax.jit(partial(trxl.rollout, args, env)), []
@@ -162,9 +165,10 @@ def test_rollouts_join_up_and_evaluation_sees_what_training_saw(trxl, length):
     steps, next_value = jax.tree.map(lambda *x: jnp.concatenate(x), *parts)
     assert_allclose(next_value[7], steps.value[8], atol=1e-5)  # the bootstrap is the next rollout's first value
 
-    cache, obs, step = policy.begin(8, jax.random.key(0)), trxl.unpack(env, steps.obs), jax.jit(type(policy).step)
+    cache, act = policy.begin(8, key), jax.jit(lambda *inputs: policy.act(*inputs, key, False))
     for t in range(11):
-        cache, _, actions, _ = step(policy, cache, obs[t], steps.age[t])
-        assert_allclose(actions.log_prob(steps.action[t]), steps.log_prob[t], atol=1e-5)
-    final_value = step(policy, cache, obs[10].at[:, 0].set(11), steps.age[10] + 1)[-1]
-    assert_allclose(next_value[10], final_value, atol=1e-5)  # at the time limit, from the episode's own memory
+        timestep = jax.tree.map(lambda x, t=t: x[t], steps.timestep)
+        cache, _, _, value, _ = act(cache, timestep)
+        assert_allclose(value, steps.value[t], atol=1e-5)
+    final = trxl.TimeStep(timestep.obs.at[:, 0].set(11), timestep.age + 1, steps.action[10], steps.reward[10])
+    assert_allclose(next_value[10], act(cache, final).value, atol=1e-5)  # at the time limit, from the episode's memory

@@ -22,12 +22,12 @@ def first_rollout(script, args, env):
 def test_a_rollout_bootstraps_time_limits_unless_told_not_to(gradient_script, flags, terminated):
     args, env = tiny(gradient_script, f"--env-id toy_envs:clock {flags}")
     state, (_, steps, next_value, *_) = first_rollout(gradient_script, args, env)
-    obs = gradient_script.unpack(env, steps.obs)
+    obs = steps.timestep.obs
     assert obs[:, 0, 0].tolist() == [0, 1, 2, 3, 4, 0, 1, 2] and ((np.arange(8) == 4) == steps.done.T).all()
     assert (steps.terminated == (steps.done & terminated)).all()
     final_obs = obs[4].at[:, 0].set(5)
     if kind(gradient_script) == "impala":
-        assert (gradient_script.unpack(env, steps.next_obs)[4] == final_obs).all()
+        assert (steps.next_timestep.obs[4] == final_obs).all()
     if kind(gradient_script) == "ppo" and not terminated:
         assert_allclose(next_value[4], state.policy.agent.value(final_obs), atol=1e-6)
         assert_allclose(next_value[:4], steps.value[1:5], atol=1e-6)
@@ -43,12 +43,49 @@ def test_schedule_episodes_and_first_ratio_on_pendulum(gradient_script):
     assert ["charts/episodic_return" in row for row in log] == [False] * 24 + [True, False]
     assert log[24]["charts/episodic_length"] == 200 and -2000 < log[24]["charts/episodic_return"] < -500  # raw
     assert_allclose([row["charts/learning_rate"] for row in log], 1e-3 * (1 - np.arange(26) / 26), rtol=1e-5)
-    assert max(row.get("losses/first_log_ratio", 0) for row in log) < 1e-5
+    if kind(gradient_script) != "impala":
+        assert max(row["losses/first_log_ratio"] for row in log) < 1e-5
+
+
+def test_the_spread_of_returns_is_that_of_the_episodes(gradient_script):
+    args, env = tiny(gradient_script, "--env-id CartPole-v1 --num-steps 64 --total-timesteps 512")
+    _, rollout = first_rollout(gradient_script, args, env)
+    lengths = (rollout.steps.timestep.age + 1)[rollout.steps.done]
+    assert rollout.metrics["charts/episodes"] == len(lengths) > 8
+    for name in ("charts/episodic_return", "charts/episodic_length"):
+        assert_allclose([rollout.metrics[name], rollout.metrics[f"{name}_std"]], [lengths.mean(), lengths.std()], 1e-5)
+
+
+def test_a_policy_is_told_the_previous_action_and_reward_within_an_episode(ppo):
+    _, (_, steps, *_) = first_rollout(ppo, *tiny(ppo))
+    within = ~steps.done[:-1]
+    assert (steps.timestep.prev_reward[1:] == steps.reward[:-1] * within).all() and not within.all()
+    assert (steps.timestep.prev_action[1:] == steps.action[:-1] * within[..., None]).all()
+
+
+def test_no_clipping_leaves_a_large_gradient_as_it_is(gradient_script):
+    args, _ = tiny(gradient_script, "--max-grad-norm None")
+    optimizer, grads = gradient_script.optimizer(args, 1.0), jnp.full(2, 1e6)
+    opt_state = optimizer.update(grads, optimizer.init(grads), grads)[1]
+    assert_allclose(gradient_script.optax.tree.get(opt_state, "mu"), 1e5, rtol=1e-5)
+
+
+def test_it_trains_with_64_bit_jax(script):
+    with jax.enable_x64():
+        for env_id in ("bounded", "masked"):
+            args, env = tiny(script, f"--env-id toy_envs:{env_id}")
+            state = jax.eval_shape(partial(script.init, args, env), jax.random.key(0))
+            assert jax.tree.leaves(jax.eval_shape(partial(script.update, args, env), state)[0]) == jax.tree.leaves(
+                state
+            )
 
 
 def test_polynomial_schedules(trxl):
-    args, _ = tiny(trxl, "--anneal-steps 128 --anneal-power 2")
-    assert [trxl.anneal(args, 5.0, 1.0, jnp.int32(u)) for u in range(4)] == [5, 2, 1, 1]
+    args, _ = tiny(trxl, "--anneal-steps 128 --anneal-power 2 --ent-anneal-power 1 --clip-anneal-steps 256")
+    values = {
+        name: [trxl.anneal(args, name, 5.0, 1.0, jnp.int32(u)) for u in range(4)] for name in ("lr", "ent", "clip")
+    }
+    assert values == {"lr": [5, 2, 1, 1], "ent": [5, 3, 1, 1], "clip": [5, 3.25, 2, 1.25]}
 
 
 def test_the_ppo_loss_has_its_worked_value(ppo):
@@ -61,11 +98,11 @@ def test_the_ppo_loss_has_its_worked_value(ppo):
     batch = (
         ppo.Batch(steps, advantage)
         if kind(ppo) == "ppo"
-        else ppo.minibatch(args, steps, advantage, rest[1], jnp.arange(8))
+        else ppo.minibatch(args, ppo.Batch(steps, advantage, rest[1]), jnp.arange(8))
     )
-    loss, metrics = ppo.ppo_loss(uniform, args, env, state, batch)
+    loss, metrics = ppo.ppo_loss(uniform, args, state, batch)
     policy_loss, value_loss = -(1.2 - 2 + 0.5 - 0.8) / 4, 0.5 * (2**2 + 0.8**2) / 2
-    assert loss == pytest.approx(policy_loss + 0.5 * value_loss - 0.1 * np.log(2))
+    assert loss == metrics["losses/total_loss"] == pytest.approx(policy_loss + 0.5 * value_loss - 0.1 * np.log(2))
     assert metrics["losses/clipfrac"] == 1 and metrics["losses/approx_kl"] == pytest.approx(0.25)
 
 
@@ -94,15 +131,14 @@ def test_memory_does_not_grow_with_the_budget(gradient_script):
 
 
 @pytest.mark.parametrize("values", [[np.nan, 0], [np.inf, 1], [np.inf, -np.inf]])
-def test_a_fault_is_named_by_its_quantity(one_script, values):
+def test_only_nan_and_infinity_are_not_finite(one_script, values):
     bits = jnp.full(9, 255, jnp.uint8)
-    metrics = one_script.finite(good=(bits, jnp.array([1e30, -1])), bad=(bits, jnp.array(values)))
-    assert metrics == {"faults/good": False, "faults/bad": True}
+    assert one_script.not_finite((bits, jnp.array(values))) and not one_script.not_finite((bits, jnp.full(2, 3e38)))
 
 
 def test_steps_count_past_two_billion(one_script):
-    progress = one_script.Progress(16_383, 16_383 * 131_072)
-    assert one_script.make_row({"steps": jnp.int32(131_072)}, progress) == {"global_step": 2_147_483_648}
+    progress, report = one_script.Progress(1, 2**31), one_script.Report({}, jnp.full(2, 2**30, jnp.int32), {})
+    assert one_script.make_row(report, progress) == {"global_step": 2**32}
 
 
 @pytest.mark.parametrize("env_id", ["craftax-classic", "Breakout-MinAtar", "ssl/Reach", "brax/inverted_pendulum"])

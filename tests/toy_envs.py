@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 from gymnax.environments import environment, spaces
+from gymnax.wrappers.purerl import GymnaxWrapper
 
 LOW, HIGH = jnp.array([1.0, -5.0]), jnp.array([3.0, -4.0])
 NOTHING = jnp.zeros((0, 3))
@@ -97,3 +98,154 @@ mixed = variant(
         jnp.nan,
     ),
 )
+
+pooled = variant(steps_per_world=100)
+not_binary = variant(
+    binary_observations=10,
+    observation_space=lambda self, params: spaces.Box(0, 9, (10,)),
+    get_obs=lambda self, state, params: jnp.full(10, state.time),
+)
+channels_first = variant(
+    observation_space=lambda self, params: spaces.Box(0, 1, (4, 4, 3)),
+    get_obs=lambda self, state, params: jnp.zeros((3, 4, 4)),
+)
+growing = variant(step_env=lambda self, key, state, action, params: (jnp.zeros(3), state, 0.0, False, {}))
+endless = variant(is_truncated=lambda self, state, params: False)
+huge_reward = variant(reward=lambda self, state, action: 1e18)
+blinded = variant(get_obs=lambda self, state, params: jnp.array([jnp.where(state.time > 1, jnp.nan, 0), 0]))
+unbounded = variant(
+    action_space=lambda self, params: spaces.Box(-jnp.inf, jnp.inf, ()),
+    reward=lambda self, state, action: -jnp.abs(action - 3),
+)
+
+
+def reporting(info):
+    return variant(step_env=lambda self, *inputs: (*Clock.step_env(self, *inputs)[:4], info))
+
+
+motor = reporting({"faults/motor": 1})
+vector_info = reporting({"reward/joints": jnp.ones(2)})
+
+
+def with_options(**options):
+    return variant(options=options)()
+
+
+class Shifted(GymnaxWrapper):
+    """Adds 50 to each observation, and like most wrappers leaves the final one in `info` as it is."""
+
+    def reset(self, key, params):
+        obs, state = self._env.reset(key, params)
+        return obs + 50, state
+
+    def step(self, key, state, action, params):
+        obs, *rest = self._env.step(key, state, action, params)
+        return obs + 50, *rest
+
+
+def shifted():
+    return Shifted(Clock()), Params()
+
+
+@struct.dataclass
+class Trail:
+    time: int = 0
+    now: float = 0
+    before: float = 0
+
+
+def trail_step(self, key, state, action, params):
+    state = Trail(state.time + 1, state.now + 0.25, state.now)
+    return jnp.array([state.now, state.before]), state, 0.0, False, {}
+
+
+trail = variant(reset_env=lambda self, key, params: (jnp.zeros(2), Trail()), step_env=trail_step)
+
+
+class Old(Clock):
+    """As for gymnax 0.x: the time limit is part of `is_terminal`, and the parameters inherit a limit of 1."""
+
+    def reset_env(self, key, params):
+        return jnp.zeros(2), State(jnp.int32(0), jnp.float32(0))
+
+    def step_env(self, key, state, action, params):
+        state = state.replace(time=state.time + 1)
+        return jnp.ones(2), state, 1.0, self.is_terminal(state, params), {"discount": self.discount(state, params)}
+
+    def is_terminal(self, state, params):
+        return state.time >= 3
+
+
+class FiveValues(GymnaxWrapper):
+    def step(self, key, state, action, params):
+        obs, state, reward, terminated, truncated, _ = self._env.step(key, state, action, params)
+        return obs, state, reward, terminated | truncated, {}
+
+
+def only_is_terminal():
+    return Old(), environment.EnvParams()
+
+
+def five_values():
+    return FiveValues(Clock()), Params(max_steps_in_episode=3)
+
+
+timeless = variant(
+    reset_env=lambda self, key, params: (jnp.zeros(2), jnp.int32(0)),
+    step_env=lambda self, key, count, action, params: (jnp.ones(2), count + 1, 1.0, count == 2, {}),
+)
+
+
+def legal(state, params):
+    """Of a branch of two and a branch of three. One choice of each is forbidden, and after `die_at` all are."""
+    turn = state.time + jnp.int32(6 * state.label)
+    allowed = jnp.concatenate([jnp.arange(2) != turn % 2, jnp.arange(3) != turn % 3])
+    return allowed & (state.time != params.nan_at)
+
+
+class Masked(Clock):
+    """Pays for the second branch's number, and gives NaN for an illegal action. At `nan_at` nothing is legal."""
+
+    def get_obs(self, state, params):
+        return {"action_mask": legal(state, params), "clock": jnp.array([state.time, state.label])}
+
+    def step_env(self, key, state, action, params):
+        allowed = legal(state, params)
+        reward = jnp.where((allowed[action[0]] & allowed[2 + action[1]]) | ~allowed.any(), action[1], jnp.nan)
+        state = state.replace(time=state.time + 1)
+        return self.get_obs(state, params), state, reward, False, {}
+
+    def observation_space(self, params):
+        return spaces.Dict({"action_mask": spaces.Box(0, 1, (5,), bool), "clock": spaces.Box(0, 9, (2,))})
+
+    def action_space(self, params):
+        return spaces.Tuple([spaces.Discrete(2), spaces.Discrete(3)])
+
+
+def masked():
+    return Masked(), Params()
+
+
+def short_mask():
+    return type("ShortMask", (Masked,), {"action_space": Clock.action_space})(), Params()
+
+
+def bandit():
+    """Ten pulls of three arms. One arm pays, and only the reward shows which: at best 9 on average, and 3.3 blind."""
+    env, _ = variant(
+        get_obs=lambda self, state, params: jnp.zeros(2),
+        action_space=lambda self, params: spaces.Discrete(3),
+        reward=lambda self, state, action: 1.0 * (action == jnp.int32(3 * state.label)),
+    )()
+    return env, Params(max_steps_in_episode=10)
+
+
+def cue():
+    """One step. A cue of +-1 picks the first branch's action, and the second branch's best is always the last."""
+    env, _ = variant(
+        observation_space=lambda self, params: spaces.Box(-1, 1, (1,)),
+        get_obs=lambda self, state, params: jnp.where(state.label < 0.5, -1.0, 1.0)[None],
+        action_space=lambda self, params: spaces.Tuple([spaces.Discrete(2), spaces.Discrete(3)]),
+        reward=lambda self, state, action: 1.0 * (action[0] == (state.label >= 0.5)) + (action[1] == 2),
+    )()
+    return env, Params(die_at=1)

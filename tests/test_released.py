@@ -1,0 +1,91 @@
+"""What format 1 offered: its run directories, flags, presets, metric names and numbers.
+
+released/format-1.tar.xz holds each script's run and a sweep as commit 5955ded wrote them, `half` way and `whole`.
+"""
+
+import json
+import shutil
+import tarfile
+from dataclasses import asdict
+from pathlib import Path
+
+import evaluate
+import export
+import numpy as np
+import plot
+import pytest
+import sweep
+from common import load_script
+from helpers import ROOT, SCRIPTS, assert_trees_close, rows, weights
+
+NAMES = [path.stem for path in SCRIPTS]
+CORRECTED = {"impala_nnx": {"toy_envs:clock", "Acrobot-v1"}}  # presets that were retuned
+
+
+@pytest.fixture(scope="module")
+def released(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("released")
+    with tarfile.open(ROOT / "tests/released/format-1.tar.xz") as archive:
+        archive.extractall(folder, filter="data")
+    return folder
+
+
+def assert_released_numbers(ours, theirs):
+    results = [json.loads(Path(path, "result.json").read_text()) | {"wall_time": 0} for path in (ours, theirs)]
+    for our_row, their_row in zip([*rows(ours), results[0]], [*rows(theirs), results[1]], strict=True):
+        assert {name: our_row[name] for name in their_row} == pytest.approx(their_row, rel=1e-3, abs=1e-4)
+    assert weights(ours).keys() == weights(theirs).keys()
+    assert_trees_close(weights(ours), weights(theirs), 1e-4)
+
+
+def command_of(run_dir):
+    return json.loads((run_dir / "config.json").read_text())["command"][1:-2]
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_released_run_resumes_and_a_released_command_gives_its_numbers(released, name):
+    script, whole = load_script(name), released / name / "whole"
+    shutil.copytree(released / name / "half", "lr[1]")
+    script.main([*command_of(whole), "--run-dir", "lr[1]"])
+    assert_released_numbers("lr[1]", whole)
+    assert script.read_config("lr[1]")["format_version"] == 2
+    script.main([*command_of(whole), "--run-dir", "anew"])
+    assert_released_numbers("anew", whole)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_released_run_loads_evaluates_exports_and_plots(released, name, capsys):
+    run = shutil.copytree(released / name / "whole", Path("run"))
+    obs = np.linspace(-0.1, 0.1, 3 if name == "impala_nnx" else 4)
+    ours, theirs = (script.load_policy(run) for script in (load_script(name), load_script(run / "script.py")))
+    for step in range(3):
+        np.testing.assert_allclose(ours(step * obs, first=step == 0), theirs(step * obs, first=step == 0), atol=1e-6)
+    evaluate.main(["run", "--episodes", "4", *["--greedy"] * (name == "impala_nnx")])
+    expected = json.loads((run / "result.json").read_text())["eval/episodic_return"]
+    assert float(capsys.readouterr().out.split("eval/episodic_return |")[1].split()[0]) == pytest.approx(expected, 1e-4)
+    export.main(["run", "--output", "policy.onnx"])
+    plot.main(["run"])
+    assert Path("policy.onnx").exists() and Path("plots/curves.png").exists()
+
+
+@pytest.mark.parametrize("fork", [False, True])
+def test_a_released_sweep_resumes_with_todays_script_or_its_own(released, fork):
+    shutil.copytree(released / "sweep/half", "sweep")
+    script = shutil.copy("sweep/script.py", "my_fork.py") if fork else "ppo_nnx"
+    sweep.main([script, *command_of(released / "sweep/whole")[1:], "--run-dir", "sweep"])
+    for seed in ("seed-1", "seed-2"):
+        assert_released_numbers(Path("sweep", seed), released / "sweep/whole" / seed)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_every_released_flag_preset_and_name_is_still_there(released, name):
+    script, old = load_script(name), load_script(released / name / "whole/script.py")
+    assert set(old.__all__) <= set(script.__all__)
+    ids = "CartPole-v1 Pendulum-v1 Acrobot-v1 Asterix-MinAtar breakout_minatar brax/ant ssl/Shoot ssl/Intercept craftax"
+    networks = [{"network": network} for network in getattr(old, "NETWORKS", [])]
+    for env_id in {*ids.split(), "Craftax-Classic-Pixels-v1", "toy_envs:clock"} - CORRECTED.get(name, set()):
+        for options in [{}, *networks]:
+            expected = asdict(old.preset(env_id, **options)) | {"exp_name": name}
+            assert expected.items() <= asdict(script.preset(env_id, **options)).items(), env_id
+    typed = [word for field in expected.keys() - {"env_kwargs"} for word in script.usage(old.Args(), field).split()]
+    assert asdict(old.Args()).items() <= asdict(script.parse_args(typed)).items()
