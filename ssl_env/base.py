@@ -47,7 +47,7 @@ def _check(name: str, value: Any) -> None:
         valid, wanted = value >= 1, "at least 1"
     elif name in ("randomize", "roll_ratio"):
         valid, wanted = 0 <= value < 1, "at least 0 and less than 1"
-    elif name.endswith("restitution"):
+    elif name.endswith("restitution") or name.startswith("lost_"):
         valid, wanted = 0 <= value <= 1, "from 0 to 1"
     elif name in ("vision_noise", "keeper_speed", "dribbler_acceleration"):
         valid, wanted = value >= 0, "at least 0"
@@ -98,6 +98,8 @@ class Task(environment.Environment):
     controls: tuple[str, ...]  # the fields of `Command` that make up an action
     seconds: float  # the default time limit
     start_draws: int  # how many random numbers `start` takes
+    tracked: tuple[str, ...] = ("robot", "ball", "target")  # what `features` reads, of tracking.FIELDS
+    params_class: type[Params] = Params
     has_ball = True
     target_radius: float | None = None  # for drawing; None if the task has no target
 
@@ -129,14 +131,25 @@ class Task(environment.Environment):
 
     @property
     def default_params(self) -> Params:
-        return Params(max_steps_in_episode=round(self.seconds / physics.CONTROL_DT))
+        return self.params_class(max_steps_in_episode=round(self.seconds / physics.CONTROL_DT))
 
     def reset_env(self, key: jax.Array, params: Params) -> tuple[jax.Array, State]:
         start_key, physics_key, vision_key = jax.random.split(key, 3)
         constants = _sample_physics(physics_key, params)
         state = self.start(jax.random.uniform(start_key, (self.start_draws,), minval=-1, maxval=1), constants)
-        state = physics.strongly_typed(state.replace(physics=constants, pending=(Command(),) * params.delay_steps))
+        state = physics.strongly_typed(self._first_state(vision_key, state.replace(physics=constants), params))
         return self.observe(vision_key, state, None, params), state
+
+    def _first_state(self, key: jax.Array, state: State, params: Params) -> State:
+        return state.replace(pending=(Command(),) * params.delay_steps)
+
+    def _command(self, action: jax.Array) -> Command:
+        return Command(**dict(zip(self.controls, action, strict=True)))
+
+    def _transition(self, key: jax.Array, state: State, action: jax.Array, params: Params) -> State:
+        """Send a command, and let the robot obey the one that arrives."""
+        command, *pending = (*state.pending, self._command(action))
+        return self.advance(state, command, params).replace(pending=tuple(pending))
 
     def step_env(
         self, key: jax.Array, state: State, action: Any, params: Params
@@ -145,11 +158,8 @@ class Task(environment.Environment):
         if action.shape != (self.num_actions,):
             raise ValueError(f"{self.name} takes an action {self.controls}, not one of shape {action.shape}")
         bounds = self._bounds(params)
-        command = Command(**{name: jnp.clip(action[i], *bounds[name]) for i, name in enumerate(self.controls)})
-        command, *pending = (*state.pending, command)
-
-        after = self.advance(state, command, params)
-        after = physics.strongly_typed(after.replace(time=state.time + 1, pending=tuple(pending)))
+        action = jnp.stack([jnp.clip(action[i], *bounds[name]) for i, name in enumerate(self.controls)])
+        after = physics.strongly_typed(self._transition(key, state, action, params).replace(time=state.time + 1))
         success = self.succeeded(after)
         failure = self.failed(after) & ~success
         reward = self.reward(state, after, success, failure).astype(jnp.float32)

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from ssl_env.base import Params, State
 from ssl_env.geometry import GOAL, ZERO, Scalar, Vec, where
 from ssl_env.physics import MAX_KICK, Command, in_mouth
-from ssl_env.tasks import make, nearest_on_path
+from ssl_env.registry import make
+from ssl_env.tasks import nearest_on_path
 
 
 def _braking_speed(distance: Scalar, acceleration: Scalar) -> jax.Array:
@@ -97,7 +98,7 @@ def scripted(name: str) -> Callable[[State, Params], jax.Array]:
     controls = make(name)[0].controls
 
     def act(state: State, params: Params) -> jax.Array:
-        command = _CONTROLLERS[name](state, params)
+        command = _CONTROLLERS[name.removesuffix("Real")](state, params)
         return jnp.array([getattr(command, control) for control in controls], jnp.float32)
 
     return act

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from ssl_env.base import State
 from ssl_env.geometry import BALL_RADIUS, Scalar, Vec
 from ssl_env.physics import Command, strongly_typed
-from ssl_env.tasks import make
+from ssl_env.registry import make
 
 KICK_SPEED = 5.0
 Env = State

@@ -100,6 +100,7 @@ class GoToPose(Task):
     controls = ("forward", "left", "angular")
     seconds = 6.0
     start_draws = 6
+    tracked = ("robot", "target", "target_heading")
     has_ball = False
     target_radius = 0.12
 
@@ -137,6 +138,7 @@ class Intercept(Task):
     controls = ("forward", "left", "angular", "dribbler")
     seconds = 5.0
     start_draws = 8
+    tracked: tuple[str, ...] = ("robot", "ball", "held_time")
 
     def start(self, u: jax.Array, constants: Physics) -> State:
         # Built backwards from a meeting point where the robot has time to arrive and stop.
@@ -193,10 +195,8 @@ class Shoot(Task):
     controls = ("forward", "left", "angular", "kick", "dribbler")
     seconds = 10.0
     start_draws = 5
-
-    @property
-    def default_params(self) -> ShootParams:
-        return ShootParams(max_steps_in_episode=super().default_params.max_steps_in_episode)
+    tracked: tuple[str, ...] = ("robot", "keeper", "ball", "dribble_length")
+    params_class: type[Params] = ShootParams
 
     def start(self, u: jax.Array, constants: Physics) -> State:
         ball = Ball(Vec(2.25 + 0.75 * u[0], 1.5 * u[1]))
@@ -302,6 +302,7 @@ class Reach(Task):
     controls = ("forward", "left")
     seconds = 10.0
     start_draws = 2
+    tracked = ("robot", "target")
     target_radius = 0.1
 
     @property
@@ -327,14 +328,3 @@ class Reach(Task):
 
     def succeeded(self, state: State) -> jax.Array:
         return (state.target - state.robot.pos).norm() < self.target_radius
-
-
-TASKS: dict[str, type[Task]] = {task.__name__: task for task in (GoToPose, Intercept, Shoot, BallPlacement, Reach)}
-
-
-def make(name: str) -> tuple[Task, Params]:
-    """A task and its default parameters."""
-    if name not in TASKS:
-        raise ValueError(f"unknown SSL task {name!r}: choose from {', '.join(TASKS)}")
-    env = TASKS[name]()
-    return env, env.default_params

@@ -1,0 +1,101 @@
+"""The tasks as a real robot meets them: late and lost commands, and noisy and lost tracking frames."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+
+from ssl_env import tracking
+from ssl_env.base import Params, State, Task
+from ssl_env.geometry import Scalar
+from ssl_env.tasks import BallPlacement, GoToPose, Intercept, Shoot, ShootParams
+
+RECENT = 4  # the commands that are observed, and the longest delay that an episode draws
+BODY_NOISE = np.float32([0.0013, 0.0013, 0.01, 0.03, 0.03, 0.1])
+NOISE = {"robot": BODY_NOISE, "keeper": BODY_NOISE, "ball": np.float32([0.0014, 0.0014, 0.05, 0.05])}
+
+
+@struct.dataclass
+class RealParams(Params):
+    delay_steps: Any = struct.field(pytree_node=False, default=None)  # None: each episode draws 1 to RECENT
+    vision_noise: Scalar = 1.0  # on velocities too
+    randomize: Scalar = 0.2
+    lost_frames: Scalar = 0.05  # the share of steps at which the last frame is seen again
+    lost_commands: Scalar = 0.03  # the share of steps at which the robot keeps its last command
+
+
+@struct.dataclass
+class RealShootParams(RealParams, ShootParams):
+    pass
+
+
+@struct.dataclass
+class RealState(State):
+    delay: Any = 0
+    sent: Any = None  # [steps, controls], the newest command first
+    obeyed: Any = None  # the command that the robot is following
+    frame: Any = None  # the tracker's latest report
+
+
+class Real(Task):
+    """Goes before a task among the bases of a class. The policy then sees only a frame and its own commands."""
+
+    params_class: type[Params] = RealParams
+
+    def _first_state(self, key: jax.Array, state: State, params: Any) -> RealState:
+        delay_key, noise_key = jax.random.split(key)
+        drawn = jax.random.randint(delay_key, (), 1, RECENT + 1)
+        return RealState(
+            **vars(state),
+            delay=drawn if params.delay_steps is None else params.delay_steps,
+            sent=jnp.zeros((max(RECENT, params.delay_steps or 0), self.num_actions)),
+            obeyed=jnp.zeros(self.num_actions),
+            frame=self._noisy_frame(noise_key, state, params),
+        )
+
+    def _noisy_frame(self, key: jax.Array, state: State, params: Any) -> tracking.Frame:
+        frame = tracking.track(self, state)
+        noise = params.vision_noise * jax.random.normal(key, (len(NOISE), len(BODY_NOISE)))
+        for (name, spread), row in zip(NOISE.items(), noise, strict=True):
+            if name in frame:
+                frame[name] += spread * row[: len(spread)]
+        return frame
+
+    def _transition(self, key: jax.Array, state: Any, action: jax.Array, params: Any) -> RealState:
+        loss_key, noise_key = jax.random.split(key)
+        command_draw, frame_draw = jax.random.uniform(loss_key, (2,))
+        sent = jnp.concatenate([action[None], state.sent])
+        obeyed = jnp.where(command_draw < params.lost_commands, state.obeyed, sent[state.delay])
+        after = self.advance(state, self._command(obeyed), params)
+        fresh = self._noisy_frame(noise_key, after, params)
+        frame = {name: jnp.where(frame_draw < params.lost_frames, state.frame[name], fresh[name]) for name in fresh}
+        return after.replace(sent=sent[:-1], obeyed=obeyed, frame=frame)
+
+    def observe(self, key: jax.Array, state: Any, action: Any, params: Params) -> jax.Array:
+        return tracking.features(self, raw_inputs(self, state))
+
+
+def raw_inputs(task: Task, state: State) -> tracking.Frame:
+    """What a policy's observation is computed from: the inputs of a model exported with --raw."""
+    if isinstance(state, RealState):
+        return state.frame | {"recent_commands": state.sent[:RECENT]}
+    return tracking.track(task, state)
+
+
+class GoToPoseReal(Real, GoToPose):
+    pass
+
+
+class InterceptReal(Real, Intercept):
+    tracked = ("robot", "ball")
+
+
+class ShootReal(Real, Shoot):
+    tracked = ("robot", "keeper", "ball")
+    params_class = RealShootParams
+
+
+class BallPlacementReal(Real, BallPlacement):
+    pass
