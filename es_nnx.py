@@ -739,7 +739,7 @@ def craftax_adapter(env: Any, params: Any) -> tuple[Callable, Abilities]:
     """The step and the abilities of Craftax, or of a subclass or a wrapper of it."""
     full = hasattr(env.static_env_params, "num_levels")
     achievements = import_module("craftax.craftax.constants" if full else "craftax.craftax_classic.constants")
-    resets = type(env).step is import_module("craftax.environment_base.environment_bases").EnvironmentAutoReset.step
+    resets = env.step.__qualname__ == "EnvironmentAutoReset.step"
     endless = params.replace(max_timesteps=2**31 - 1)  # Craftax calls a timeout death, so we keep the time
 
     def step(key: Array, state: Any, action: Any) -> Step:
@@ -950,6 +950,9 @@ def ssl_factory(env_id: str) -> Callable:
 def brax_factory(env_id: str) -> Callable:
     """Brax behind gymnax's interface. Its own wrappers replay one start and lose the final observation."""
     from gymnax.environments import environment, spaces
+
+    clip = lambda x, **low: jnp.clip(x, *low.values())  # the swimmer's water calls this by a name that JAX dropped
+    vars(import_module("brax.fluid"))["jp"] = argparse.Namespace(**vars(jnp) | {"clip": clip})
 
     class Brax(environment.Environment):
         def __init__(self, **options: Any):
@@ -1688,7 +1691,7 @@ def train(args: Args) -> dict[str, Any]:
         require(not any(run_dir.glob("policies/latest.npz")), f"{run_dir} has no checkpoint; --init-from its policy")
     if args.init_from and not checkpoints(run_dir):  # refuse a bad one before anything compiles
         read_policy(args.init_from, jax.eval_shape(partial(init, args, env), jax.random.key(0)).policy)
-    with locked(run_dir):
+    with locked(run_dir), contextlib.closing(env.source[0]) if env.abilities.on_host else contextlib.nullcontext():
         step, state, progress = start(args, env, run_dir)
         with Log(args, run_dir, progress) if jax.process_index() == 0 else contextlib.nullcontext() as log:
             state, caught = run_updates(args, env, run_dir, step, state, progress, log)
@@ -1762,7 +1765,8 @@ def parse_args(argv: list[str] | None = None) -> Args:
     if {"-h", "--help"} & set(words):
         print_help(defaults)
         sys.exit(0)
-    return tyro.cli(Args, args=words, default=defaults)
+    args = tyro.cli(Args, args=words, default=replace(defaults, env_kwargs={}))
+    return replace(args, env_kwargs=defaults.env_kwargs | args.env_kwargs)
 
 
 def leave(number: int) -> None:

@@ -141,12 +141,20 @@ class Args:
 
 
 CONTROL = "--num-envs 2048 --num-steps 10 --num-minibatches 32 --norm-obs --norm-reward"
+MUJOCO = """--total-timesteps 1e6 --num-envs 8 --num-steps 256 --num-minibatches 32 --update-epochs 10
+    --learning-rate 3e-4 --ent-coef 0 --norm-obs --norm-reward"""
 PRESETS = {  # every row that matches --env-id applies, in this order
     "Pendulum-v1": "--total-timesteps 1e6 --num-envs 16 --gamma 0.95 --ent-coef 0 --norm-reward",
     "*-MinAtar": """--total-timesteps 1e7 --num-envs 64 --num-minibatches 8 --learning-rate 5e-3
         --activation relu --no-cnn""",
     "Asterix-MinAtar": "--learning-rate 2e-3 --gae-lambda 0.8 --hidden-size 128",
     "brax/*": f"{CONTROL} --total-timesteps 5e7 --learning-rate 3e-4 --ent-coef 0 --hidden-size 256",
+    "playground/*": f"{CONTROL} --total-timesteps 5e7 --ent-coef 0",
+    **{f"{robot}-v?": MUJOCO for robot in ("Ant", "HalfCheetah", "Hopper", "Humanoid", "Walker2d")},
+    "LunarLander-v?": """--total-timesteps 1e6 --num-envs 16 --num-steps 256 --num-minibatches 32 --gamma 0.999
+        --gae-lambda 0.98 --norm-obs --norm-reward""",
+    "ALE/*": """--total-timesteps 1e7 --num-envs 8 --learning-rate 2.5e-4 --clip-coef 0.1 --norm-reward
+        --hidden-size 512 --num-layers 1 --activation relu --eval-episodes 16""",
     "ssl/*": f"{CONTROL} --total-timesteps 1e7",
     "ssl/Shoot": "--ent-coef 0",  # it aims better without the bonus, which BallPlacement needs
     "craftax*": """--total-timesteps 1e9 --num-envs 1024 --num-steps 64 --num-minibatches 8 --learning-rate 2e-4
@@ -167,6 +175,7 @@ def num_updates(args: Args) -> int:
 def check(args: Args, env: Env) -> None:
     """Refuse arguments that do not fit together, before anything compiles."""
     batch_size = args.num_envs * args.num_steps
+    require(batch_size < 2**31, "--num-envs times --num-steps must be less than 2**31")
     shares = args.num_minibatches // math.gcd(args.num_minibatches, args.num_steps) * jax.device_count()
     require(args.total_timesteps >= batch_size, f"--total-timesteps must be at least {batch_size}, one rollout")
     require_multiple(args, "num_envs", shares, "what lets each device cut its steps into --num-minibatches")
@@ -771,7 +780,7 @@ def craftax_adapter(env: Any, params: Any) -> tuple[Callable, Abilities]:
     """The step and the abilities of Craftax, or of a subclass or a wrapper of it."""
     full = hasattr(env.static_env_params, "num_levels")
     achievements = import_module("craftax.craftax.constants" if full else "craftax.craftax_classic.constants")
-    resets = type(env).step is import_module("craftax.environment_base.environment_bases").EnvironmentAutoReset.step
+    resets = env.step.__qualname__ == "EnvironmentAutoReset.step"
     endless = params.replace(max_timesteps=2**31 - 1)  # Craftax calls a timeout death, so we keep the time
 
     def step(key: Array, state: Any, action: Any) -> Step:
@@ -982,6 +991,9 @@ def ssl_factory(env_id: str) -> Callable:
 def brax_factory(env_id: str) -> Callable:
     """Brax behind gymnax's interface. Its own wrappers replay one start and lose the final observation."""
     from gymnax.environments import environment, spaces
+
+    clip = lambda x, **low: jnp.clip(x, *low.values())  # the swimmer's water calls this by a name that JAX dropped
+    vars(import_module("brax.fluid"))["jp"] = argparse.Namespace(**vars(jnp) | {"clip": clip})
 
     class Brax(environment.Environment):
         def __init__(self, **options: Any):
@@ -1720,7 +1732,7 @@ def train(args: Args) -> dict[str, Any]:
         require(not any(run_dir.glob("policies/latest.npz")), f"{run_dir} has no checkpoint; --init-from its policy")
     if args.init_from and not checkpoints(run_dir):  # refuse a bad one before anything compiles
         read_policy(args.init_from, jax.eval_shape(partial(init, args, env), jax.random.key(0)).policy)
-    with locked(run_dir):
+    with locked(run_dir), contextlib.closing(env.source[0]) if env.abilities.on_host else contextlib.nullcontext():
         step, state, progress = start(args, env, run_dir)
         with Log(args, run_dir, progress) if jax.process_index() == 0 else contextlib.nullcontext() as log:
             state, caught = run_updates(args, env, run_dir, step, state, progress, log)
@@ -1794,7 +1806,8 @@ def parse_args(argv: list[str] | None = None) -> Args:
     if {"-h", "--help"} & set(words):
         print_help(defaults)
         sys.exit(0)
-    return tyro.cli(Args, args=words, default=defaults)
+    args = tyro.cli(Args, args=words, default=replace(defaults, env_kwargs={}))
+    return replace(args, env_kwargs=defaults.env_kwargs | args.env_kwargs)
 
 
 def leave(number: int) -> None:

@@ -196,6 +196,7 @@ def num_updates(args: Args) -> int:
 def check(args: Args, env: Env) -> None:
     """Refuse arguments that do not fit together, before anything compiles."""
     batch_size = args.num_envs * args.num_steps
+    require(batch_size < 2**31, "--num-envs times --num-steps must be less than 2**31")
     for name in ("total_timesteps", "anneal_steps", "lr_anneal_steps", "ent_anneal_steps", "clip_anneal_steps"):
         require((getattr(args, name) or math.inf) >= batch_size, f"{flag(name)} must be at least {batch_size}")
     shares = args.num_minibatches * jax.device_count()
@@ -277,18 +278,15 @@ class Layer(nnx.Module):
     def __call__(self, x: Array, age: Array, keys: Array, values: Array, align: Callable) -> Array:
         """x [B, G, D], age [B, G]. `align` moves scores from oldest-first order to the order of the keys."""
         query = self.split_heads(self.query(self.norm1(x)))
-
-        def score(pattern: str, bias: nnx.Param, targets: Array) -> Array:
-            biased = (query + bias[...]).astype(targets.dtype)
-            return jnp.einsum(pattern, biased, targets, preferred_element_type=jnp.float32)
-
         distance = jnp.arange(self.length, -1, -1)
-        by_distance = jnp.where(distance <= age[:, None, :, None], 0.0, -jnp.inf)
+        by_distance = jnp.where(distance <= age[:, None, :, None], 0.0, -jnp.inf).astype(keys.dtype)
         if self.position is not None:
             positions = self.split_heads(self.position(sinusoid(distance, x.shape[-1])))
-            by_distance += score("bhgd,hsd->bhgs", self.position_bias, positions)
-        scores = score("bhgd,bhsd->bhgs", self.content_bias, keys) + align(by_distance)
-        weights = nnx.softmax(scores / math.sqrt(query.shape[-1])).astype(values.dtype)
+            position_query = (query + self.position_bias[...]).astype(keys.dtype)
+            by_distance += jnp.einsum("bhgd,hsd->bhgs", position_query, positions)
+        content_query = (query + self.content_bias[...]).astype(keys.dtype)
+        by_content = jnp.einsum("bhgd,bhsd->bhgs", content_query, keys, preferred_element_type=jnp.float32)
+        weights = nnx.softmax((by_content + align(by_distance)) / math.sqrt(query.shape[-1])).astype(values.dtype)
         attended = jnp.einsum("bhgs,bhsd->bghd", weights, values).reshape(*age.shape, -1)
         x = self.gate1(x, self.output(attended))
         return self.gate2(x, self.dense2(nnx.gelu(self.dense1(self.norm2(x)))))
@@ -989,7 +987,7 @@ def craftax_adapter(env: Any, params: Any) -> tuple[Callable, Abilities]:
     """The step and the abilities of Craftax, or of a subclass or a wrapper of it."""
     full = hasattr(env.static_env_params, "num_levels")
     achievements = import_module("craftax.craftax.constants" if full else "craftax.craftax_classic.constants")
-    resets = type(env).step is import_module("craftax.environment_base.environment_bases").EnvironmentAutoReset.step
+    resets = env.step.__qualname__ == "EnvironmentAutoReset.step"
     endless = params.replace(max_timesteps=2**31 - 1)  # Craftax calls a timeout death, so we keep the time
 
     def step(key: Array, state: Any, action: Any) -> Step:
@@ -1200,6 +1198,9 @@ def ssl_factory(env_id: str) -> Callable:
 def brax_factory(env_id: str) -> Callable:
     """Brax behind gymnax's interface. Its own wrappers replay one start and lose the final observation."""
     from gymnax.environments import environment, spaces
+
+    clip = lambda x, **low: jnp.clip(x, *low.values())  # the swimmer's water calls this by a name that JAX dropped
+    vars(import_module("brax.fluid"))["jp"] = argparse.Namespace(**vars(jnp) | {"clip": clip})
 
     class Brax(environment.Environment):
         def __init__(self, **options: Any):
@@ -1938,7 +1939,7 @@ def train(args: Args) -> dict[str, Any]:
         require(not any(run_dir.glob("policies/latest.npz")), f"{run_dir} has no checkpoint; --init-from its policy")
     if args.init_from and not checkpoints(run_dir):  # refuse a bad one before anything compiles
         read_policy(args.init_from, jax.eval_shape(partial(init, args, env), jax.random.key(0)).policy)
-    with locked(run_dir):
+    with locked(run_dir), contextlib.closing(env.source[0]) if env.abilities.on_host else contextlib.nullcontext():
         step, state, progress = start(args, env, run_dir)
         with Log(args, run_dir, progress) if jax.process_index() == 0 else contextlib.nullcontext() as log:
             state, caught = run_updates(args, env, run_dir, step, state, progress, log)
@@ -2012,7 +2013,8 @@ def parse_args(argv: list[str] | None = None) -> Args:
     if {"-h", "--help"} & set(words):
         print_help(defaults)
         sys.exit(0)
-    return tyro.cli(Args, args=words, default=defaults)
+    args = tyro.cli(Args, args=words, default=replace(defaults, env_kwargs={}))
+    return replace(args, env_kwargs=defaults.env_kwargs | args.env_kwargs)
 
 
 def leave(number: int) -> None:

@@ -5,7 +5,7 @@
     python ppo_trxl_nnx.py --env-id benchmark.memory_tasks:minigrid_memory
 
 A factory returns a gymnax `(env, params)`. These show one written from nothing, one that changes a gymnax
-environment, and one that adapts another library.
+environment, and one from another library.
 """
 
 from typing import Any
@@ -67,39 +67,8 @@ def masked_cartpole() -> tuple[Any, Any]:
     return env, env.default_params.replace(max_steps_in_episode=200)
 
 
-class MiniGrid(environment.Environment):
-    """An xminigrid environment, with the tile and the colour of each cell in view one-hot."""
-
-    def __init__(self, name: str):
-        import xminigrid
-        from xminigrid.core.constants import NUM_COLORS, NUM_TILES
-
-        self.inner, self.settings = xminigrid.make(name)
-        self.sizes = NUM_TILES, NUM_COLORS
-
-    def reset_env(self, key: Array, params: Any) -> tuple:
-        state = self.inner.reset(self.settings, key)
-        return self.get_obs(state), state
-
-    def step_env(self, key: Array, state: Any, action: Any, params: Any) -> tuple:
-        state = self.inner.step(self.settings, state, action)
-        return self.get_obs(state), state, state.reward, state.discount == 0, {"success": state.reward > 0}
-
-    def is_truncated(self, state: Any, params: Any) -> Array:
-        return state.state.step_num >= params.max_steps_in_episode
-
-    def get_obs(self, state: Any, params: Any = None, key: Any = None) -> Array:
-        layers = [jax.nn.one_hot(state.observation[..., i], size) for i, size in enumerate(self.sizes)]
-        return jnp.concatenate(layers, axis=-1).ravel()
-
-    def observation_space(self, params: Any) -> spaces.Box:
-        return spaces.Box(0.0, 1.0, (self.settings.view_size**2 * sum(self.sizes),))
-
-    def action_space(self, params: Any) -> spaces.Discrete:
-        return spaces.Discrete(self.inner.num_actions(self.settings))
-
-
 def minigrid_memory(size: int = 8) -> tuple[Any, Any]:
     """See an object, walk down a corridor, and turn to its twin. Sizes: 8, 16, 32, 64, 128."""
-    env = MiniGrid(f"MiniGrid-MemoryS{size}")
-    return env, environment.EnvParams(max_steps_in_episode=env.settings.max_steps)
+    from extra_envs.xminigrid import make
+
+    return make(f"MiniGrid-MemoryS{size}")

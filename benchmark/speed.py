@@ -2,6 +2,7 @@
 
     python benchmark/speed.py ppo_trxl_nnx --env-id craftax
     python benchmark/speed.py ppo_nnx --env-id Breakout-MinAtar --peer rejax --peer-python rejax-env/bin/python
+    python benchmark/speed.py ppo_trxl_nnx --env-id craftax --fused-step on --kernels
 
 Flags that this tool does not know go to the script. Rates leave compilation out.
 """
@@ -20,6 +21,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import kernels
 from common import git_commit, hardware, load_script, run_tool, user_path
 
 PEERS = ("rejax", "brax-ppo", "evorl-impala", "evosax", "brax-es")
@@ -110,21 +112,7 @@ def time_peer(peer: str, python: str, args: Any, repeats: int) -> dict[str, floa
     return json.loads(done.stdout.splitlines()[-1])
 
 
-def main(argv: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False
-    )
-    parser.add_argument("script", help="one of the scripts by name, or the path of a fork")
-    parser.add_argument("--repeats", type=int, default=5, help="updates to time")
-    parser.add_argument("--training-only", action="store_true", help="skip the parts, which compile separately")
-    parser.add_argument("--peer", choices=PEERS, action="append", default=[], help="also time this library")
-    parser.add_argument("--peer-python", default=sys.executable, help="the Python that has the peer")
-    parser.add_argument("--json", type=user_path, help="also write the figures to this file")
-    options, flags = parser.parse_known_args(argv)
-    if options.repeats < 1:
-        raise ValueError("--repeats must be at least 1")
-    script = load_script(options.script)
-    args = script.parse_args(flags)
+def measure(script: Any, args: Any, options: argparse.Namespace) -> dict[str, float]:
     # The peers go first, before this process takes the accelerator's memory.
     peers = {peer: time_peer(peer, options.peer_python, args, options.repeats) for peer in options.peer}
     args, env = script.set_up(args)
@@ -136,6 +124,26 @@ def main(argv: list[str] | None = None) -> None:
     for peer, theirs in peers.items():
         figures |= {f"{peer}_{name}": value for name, value in theirs.items()}
         figures[f"training_over_{peer}"] = rate / theirs["steps_per_second"]
+    return figures
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False
+    )
+    parser.add_argument("script", help="one of the scripts by name, or the path of a fork")
+    parser.add_argument("--repeats", type=int, default=5, help="updates to time")
+    parser.add_argument("--training-only", action="store_true", help="skip the parts, which compile separately")
+    parser.add_argument("--peer", choices=PEERS, action="append", default=[], help="also time this library")
+    parser.add_argument("--peer-python", default=sys.executable, help="the Python that has the peer")
+    parser.add_argument("--kernels", action="store_true", help="time nothing, but count the kernels for an H100")
+    parser.add_argument("--json", type=user_path, help="also write the figures to this file")
+    options, flags = parser.parse_known_args(argv)
+    if options.repeats < 1:
+        raise ValueError("--repeats must be at least 1")
+    script = load_script(options.script)
+    args = script.parse_args(flags)
+    figures = kernels.count(script, args) if options.kernels else measure(script, args, options)
     machine = hardware([device.device_kind for device in jax.devices()])
     print(f"{options.script} on {args.env_id}, {machine}, jax {jax.__version__}")
     for name, value in figures.items():

@@ -86,7 +86,8 @@ def painter(env: Any) -> tuple[Callable[[Moment], np.ndarray], int]:
         return lambda moment: draw_grid(np.reshape(moment.obs, env.parts[""].shape)), 10
     if hasattr(source, "render"):
         plt.switch_backend("agg")
-        return lambda moment: as_pixels(source.render(moment.state, params)), 40 if env.id.startswith("ssl/") else 10
+        rate = getattr(source, "frames_per_second", 10)
+        return lambda moment: as_pixels(source.render(moment.state, params)), rate
     raise ValueError(f"--video cannot draw {env.id}: it has no render(state, params). Leave --video out")
 
 

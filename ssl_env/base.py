@@ -101,6 +101,7 @@ class Task(environment.Environment):
     tracked: tuple[str, ...] = ("robot", "ball", "target")  # what `features` reads, of tracking.FIELDS
     params_class: type[Params] = Params
     has_ball = True
+    frames_per_second = round(1 / physics.CONTROL_DT)
     target_radius: float | None = None  # for drawing; None if the task has no target
 
     def start(self, u: jax.Array, constants: Physics) -> State:
@@ -140,6 +141,11 @@ class Task(environment.Environment):
         state = physics.strongly_typed(self._first_state(vision_key, state.replace(physics=constants), params))
         return self.observe(vision_key, state, None, params), state
 
+    def to_send(self, action: jax.Array, params: Params) -> jax.Array:
+        """The command for the robot, as a vector of `controls`."""
+        bounds = self._bounds(params)
+        return jnp.stack([jnp.clip(action[i], *bounds[name]) for i, name in enumerate(self.controls)])
+
     def _first_state(self, key: jax.Array, state: State, params: Params) -> State:
         return state.replace(pending=(Command(),) * params.delay_steps)
 
@@ -157,9 +163,8 @@ class Task(environment.Environment):
         action = jnp.asarray(action, float)
         if action.shape != (self.num_actions,):
             raise ValueError(f"{self.name} takes an action {self.controls}, not one of shape {action.shape}")
-        bounds = self._bounds(params)
-        action = jnp.stack([jnp.clip(action[i], *bounds[name]) for i, name in enumerate(self.controls)])
-        after = physics.strongly_typed(self._transition(key, state, action, params).replace(time=state.time + 1))
+        after = self._transition(key, state, self.to_send(action, params), params)
+        after = physics.strongly_typed(after.replace(time=state.time + 1))
         success = self.succeeded(after)
         failure = self.failed(after) & ~success
         reward = self.reward(state, after, success, failure).astype(jnp.float32)

@@ -9,8 +9,9 @@ from flax import struct
 
 from ssl_env import tracking
 from ssl_env.base import Params, State, Task
-from ssl_env.geometry import Scalar
-from ssl_env.tasks import BallPlacement, GoToPose, Intercept, Shoot, ShootParams
+from ssl_env.geometry import BALL_RADIUS, GOAL, GOAL_HALF_WIDTH, HALF_LENGTH, ROBOT_RADIUS, Scalar, Vec, where
+from ssl_env.physics import MAX_KICK
+from ssl_env.tasks import KEEPER_X, BallPlacement, GoToPose, Intercept, Shoot, ShootParams, fetch_potential, near
 
 RECENT = 4  # the commands that are observed, and the longest delay that an episode draws
 BODY_NOISE = np.float32([0.0013, 0.0013, 0.01, 0.03, 0.03, 0.1])
@@ -92,9 +93,44 @@ class InterceptReal(Real, Intercept):
     tracked = ("robot", "ball")
 
 
+def _shot_margins(state: State, vel: Vec) -> tuple[jax.Array, jax.Array]:
+    """By how many metres a ball at this velocity would pass inside the post, and beyond the keeper's reach."""
+    ball = state.ball.pos
+    forward = jnp.maximum(vel.x, 1.0)
+    seconds = jnp.maximum(KEEPER_X - ball.x, 0.0) / forward
+    reach = ROBOT_RADIUS + BALL_RADIUS + jnp.minimum(1.5 * seconds, 0.5) * seconds
+    post = GOAL_HALF_WIDTH - BALL_RADIUS - jnp.abs(ball.y + vel.y * (HALF_LENGTH - ball.x) / forward)
+    return post, jnp.abs(ball.y + vel.y * seconds - state.world.robots[1].pos.y) - reach
+
+
+def _soft_sign(margin: jax.Array) -> jax.Array:
+    return margin / (0.1 + jnp.abs(margin))
+
+
 class ShootReal(Real, Shoot):
+    """With a delay, a shot on the move is a gamble, and Shoot's reward teaches nothing else. This one pays for aim."""
+
     tracked = ("robot", "keeper", "ball")
     params_class = RealShootParams
+
+    def to_send(self, action: jax.Array, params: Params) -> jax.Array:
+        """A kick is all or nothing. Weak ones only lose the ball, and would teach a policy never to kick."""
+        command = super().to_send(action, params)
+        return jnp.where(np.array(self.controls) == "kick", MAX_KICK * (command > MAX_KICK / 2), command)
+
+    def features(self, state: State) -> list[Scalar | Vec]:
+        margins = _shot_margins(state, state.robot.vel + state.robot.facing * MAX_KICK)
+        return [*super().features(state)[:-1], *map(_soft_sign, margins)]  # a tracker gives no dribble's length
+
+    def potential(self, state: State) -> Scalar:
+        robot = state.robot
+        ball = state.ball
+        flying = ball.vel.x > 4.0
+        margins = _shot_margins(state, where(flying, ball.vel, robot.vel + robot.facing * MAX_KICK))
+        aim = (1 + _soft_sign(jnp.minimum(*margins))) * (flying | (robot.facing.x > 0))
+        off_line = jnp.abs((ball.pos - robot.pos).angle_to(GOAL - robot.pos))
+        at_hand = near((ball.pos - robot.seat).norm(), 0.1)
+        return jnp.where(flying, 3 * aim - 1, fetch_potential(robot, ball) - 0.5 * off_line + 2 * aim * at_hand)
 
 
 class BallPlacementReal(Real, BallPlacement):

@@ -32,7 +32,7 @@ PLACEMENT_TOLERANCE = 0.15
 KEEPER_X = HALF_LENGTH - 0.15
 
 
-def _near(error: Scalar, scale: float) -> Scalar:
+def near(error: Scalar, scale: float) -> Scalar:
     """1 at no error and 1/2 at `scale`: steepest where precision matters."""
     return scale / (scale + error)
 
@@ -75,10 +75,10 @@ def _bearing(robot: Robot, point: Vec) -> jax.Array:
     return jnp.abs(robot.facing.angle_to(point - robot.pos))
 
 
-def _fetch_potential(robot: Robot, ball: Ball) -> jax.Array:
+def fetch_potential(robot: Robot, ball: Ball) -> jax.Array:
     """At most 1, with the ball on the dribbler."""
     distance = (ball.pos - robot.seat).norm()
-    return _near(distance, 0.15) - 0.5 * distance - 0.3 * _bearing(robot, ball.pos)
+    return near(distance, 0.15) - 0.5 * distance - 0.3 * _bearing(robot, ball.pos)
 
 
 def _count_hold(state: State, command: Command) -> State:
@@ -125,7 +125,7 @@ class GoToPose(Task):
 
     def potential(self, state: State) -> Scalar:
         distance, turn, speed = self._errors(state)
-        return _near(distance, 0.2) * (2 + _near(speed, 0.5)) + _near(turn, 0.3) - distance - 0.5 * turn
+        return near(distance, 0.2) * (2 + near(speed, 0.5)) + near(turn, 0.3) - distance - 0.5 * turn
 
     def succeeded(self, state: State) -> jax.Array:
         distance, turn, speed = self._errors(state)
@@ -167,8 +167,8 @@ class Intercept(Task):
         # Bounded, so that a ball which gets away does not cost more the longer it stays in play.
         robot, ball = state.robot, state.ball
         miss = (nearest_on_path(state) - robot.seat).norm()
-        lined_up = 2 * _near(miss, 1.0) + _near(miss, 0.1) + 1.5 * _near(_bearing(robot, ball.pos), 1.0)
-        return lined_up + _near((ball.pos - robot.seat).norm(), 0.3) + state.held_steps / HOLD_STEPS
+        lined_up = 2 * near(miss, 1.0) + near(miss, 0.1) + 1.5 * near(_bearing(robot, ball.pos), 1.0)
+        return lined_up + near((ball.pos - robot.seat).norm(), 0.3) + state.held_steps / HOLD_STEPS
 
     def succeeded(self, state: State) -> jax.Array:
         return (state.held_steps >= HOLD_STEPS) & ~self.failed(state)
@@ -239,8 +239,8 @@ class Shoot(Task):
         # A shot on target makes up for giving the ball away, or holding it would pay better than trying.
         crossing = ball.pos.y + ball.vel.y * (HALF_LENGTH - ball.pos.x) / jnp.maximum(ball.vel.x, 0.1)
         wide = jnp.maximum(jnp.abs(crossing) - GOAL_HALF_WIDTH, 0.0)
-        shot = jnp.maximum(ball.vel.x, 0.0) / physics.MAX_KICK * _near(wide, 0.5)
-        return _fetch_potential(robot, ball) - 0.5 * off_line - (GOAL - ball.pos).norm() + 2 * shot
+        shot = jnp.maximum(ball.vel.x, 0.0) / physics.MAX_KICK * near(wide, 0.5)
+        return fetch_potential(robot, ball) - 0.5 * off_line - (GOAL - ball.pos).norm() + 2 * shot
 
     def _fouled(self, state: State) -> jax.Array:
         area_touch = in_defence_area(state.robot.pos, ROBOT_RADIUS) & state.robot.touched
@@ -283,10 +283,10 @@ class BallPlacement(Task):
     def potential(self, state: State) -> Scalar:
         robot, ball = state.robot, state.ball
         distance = (state.target - ball.pos).norm()
-        fetch = _fetch_potential(robot, ball) + 0.5 * in_mouth(robot, ball)
+        fetch = fetch_potential(robot, ball) + 0.5 * in_mouth(robot, ball)
         # On the target, fetching counts as done, so that letting go costs nothing.
-        release = 1.5 + _near(ball.vel.norm(), 0.2) * (1 + jnp.minimum(ball_gap(robot, ball) / SEPARATION, 1))
-        return 2 * _near(distance, 0.3) - distance + jnp.where(self._placed(state), release, fetch)
+        release = 1.5 + near(ball.vel.norm(), 0.2) * (1 + jnp.minimum(ball_gap(robot, ball) / SEPARATION, 1))
+        return 2 * near(distance, 0.3) - distance + jnp.where(self._placed(state), release, fetch)
 
     def succeeded(self, state: State) -> jax.Array:
         resting = state.ball.vel.norm() < 0.02

@@ -11,6 +11,7 @@ ROOT = Path(__file__).resolve().parents[1]
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["PYTHONPATH"] = os.pathsep.join([str(ROOT), str(ROOT / "tests")])
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(ROOT / ".pytest_cache" / "jax"))
+os.environ["XDG_CACHE_HOME"] = str(ROOT / ".pytest_cache")  # for built kernels
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.2"
 os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"  # tiny runs spend their time compiling; see `optimised`
 

@@ -85,8 +85,9 @@ def test_sizes_that_cannot_fit_are_refused_against_a_limit(script, capsys):
 
 def test_sizes_past_the_memory_are_refused_and_the_directory_takes_new_flags(one_gradient_script, capsys):
     script = one_gradient_script
-    flags = tiny_flags(script, "--run-dir run --num-envs 65536 --num-steps 1048576 --total-timesteps 1e12")
+    flags = tiny_flags(script, "--run-dir run --num-envs 65536 --num-steps 32764 --total-timesteps 1e12")
     assert "GiB" in failure(script, capsys, flags, 2)
+    assert "2**31" in failure(script, capsys, [*flags, "--num-steps", "1048576"], 2)
     assert train(script, "run")["updates"] == 4
 
 

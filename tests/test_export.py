@@ -45,7 +45,7 @@ def make_run(path, name, env_id, **flags):
         leaves[leaf] = values.astype(x.dtype)
     path.mkdir(exist_ok=True)
     script.describe_run(args, path)
-    script.write_policy(path / "policies" / "latest.npz", script.with_leaves(like, leaves))
+    script.write_arrays(path / "policies" / "latest.npz", script.with_leaves(like, leaves))
     return script, env, leaves
 
 

@@ -23,7 +23,7 @@ def test_repeated_sections_are_identical():
 
 def test_one_command_copies_an_edit_of_the_repeated_part_and_nothing_else():
     edit = lambda text: text.replace("FORMAT_VERSION = 2", "FORMAT_VERSION = 7")
-    Path("source.py").write_text(edit(SCRIPTS[0].read_text()).replace("seed: ", "seed:  "))
+    Path("source.py").write_text(edit(SCRIPTS[0].read_text()).replace("    seed: ", "    seed:  "))
     Path("target.py").write_text(SCRIPTS[3].read_text())
     sync_scripts.main(["source.py", "target.py"])
     assert Path("target.py").read_text() == edit(SCRIPTS[3].read_text()) != SCRIPTS[3].read_text()

@@ -1,0 +1,252 @@
+"""Each rule of the kernel compiler against JAX itself, on seeded random shapes, indices and programs."""
+
+from functools import partial
+
+import fused_step
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from fused_step.rules import RULES
+from fused_step.source import FROM_LIBM
+from jax import lax
+
+ROWS = 24
+FLOATS = [0.0, -0.0, 0.5, -0.5, 1.0, -1.0, 2.5, np.inf, -np.inf, np.nan, 3e9, -3e9]
+INTEGERS = ["int32", "uint32", "int8", "uint8", "int16"]
+
+
+def draw(random, dtype, *shape):
+    """A batch in which a quarter of the values are awkward ones."""
+    shape = (ROWS, *shape)
+    if dtype == "bool":
+        return random.random(shape) < 0.5
+    if dtype == "float32":
+        usual, awkward = random.normal(0, 2, shape), random.choice(FLOATS, shape)
+    else:
+        limits = np.iinfo(dtype)
+        usual, awkward = random.integers(-9, 10, shape), random.choice([0, -1, 31, 32, limits.min, limits.max], shape)
+    return np.where(random.random(shape) < 0.25, awkward, usual).astype(dtype)
+
+
+def assert_same(function, *batches, target="cpu"):
+    expected = jax.jit(jax.vmap(function))(*batches)
+    actual = jax.jit(jax.vmap(fused_step.fuse(function, target)))(*batches)
+    assert jax.tree.structure(actual) == jax.tree.structure(expected)
+    assert [(x.shape, x.dtype) for x in jax.tree.leaves(actual)] == [
+        (x.shape, x.dtype) for x in jax.tree.leaves(expected)
+    ]
+    assert [name for name, rows in jax.jit(fused_step.differences)(expected, actual).items() if rows.any()] == []
+
+
+def floats(random):
+    names = {*FROM_LIBM.split()} - {"atan2", "pow", "rint", "tan", "sin", "cos", "exp2"}
+    names |= {"abs", "sign", "neg", "is_finite", "rsqrt", "logistic", "square", "erf_inv"}
+    pairs = ["add", "sub", "mul", "div", "rem", "max", "min", "atan2", "pow", "eq", "ne", "lt", "le", "gt", "ge"]
+
+    def function(x, y):
+        out = {name: getattr(lax, name)(x) for name in names} | {name: getattr(lax, name)(x, y) for name in pairs}
+        out |= {name: getattr(lax, name)(jnp.where(abs(x) == 3e9, 1, x)) for name in ("tan", "sin", "cos", "exp2")}
+        out |= {f"power {n}": x**n for n in (-2, 0, 1, 3, 4)} | {f"to {t}": x.astype(t) for t in [*INTEGERS, "bool"]}
+        out["signs of zero"] = jnp.signbit(jnp.where(x == 0, jnp.array([lax.max(x, -x), lax.min(x, -x)]), 1))
+        out["others"] = [jnp.round(x), lax.clamp(-1.0, x, y), x / 3, x / y[0], lax.bitcast_convert_type(x, "int32")]
+        out["half"] = (x * 9000).astype("float16").astype("float32")
+        out["search"] = [jnp.searchsorted(jnp.sort(y), x, side) for side in ("left", "right")]
+        return out
+
+    return function, draw(random, "float32", 20), draw(random, "float32", 20)
+
+
+def integers(random):
+    names = ["add", "sub", "mul", "div", "rem", "max", "min", "lt", "ge", "eq", "bitwise_and", "bitwise_or", "bitwise_xor"]
+    names += ["shift_left", "shift_right_logical", "shift_right_arithmetic"]
+
+    def function(*pairs):
+        out = {}
+        for x, y in pairs:
+            each = {name: getattr(lax, name)(x, y) for name in names} | {t: x.astype(t) for t in [*INTEGERS, "float32"]}
+            small = x.clip(0, 9)  # whose known range lets operations fold
+            folded = [small // 3, small % 4, small // 10, small * 100, small - 5, small == 10, lax.rem(small, y)]
+            out[str(x.dtype)] = each | {"others": [-x, ~x, abs(x), jnp.sign(x), x // y, x % y, x**3, *folded]}
+        return out
+
+    return function, *((draw(random, dtype, 20), draw(random, dtype, 20)) for dtype in INTEGERS)
+
+
+def moves(random):
+    shape = random.integers(2, 6, 3).tolist()
+    order = random.permutation(3).tolist()
+    padding = [(*random.integers(-1, 3, 2).tolist(), int(random.integers(3))) for _ in shape]
+
+    def function(x, y):
+        return (
+            [x.transpose(order), x.transpose(order).reshape(shape), lax.reshape(x, (x.size,), order), x[::-1, :, ::-1]],
+            [x[1:, ::2, 1], jnp.tile(x, (2, 1, 3)), jnp.roll(x, 2, 1), lax.pad(x, y[0, 0, 0], padding), x[:0]],
+            [
+                jnp.concatenate([x, y[:0], y], 0),
+                jnp.concatenate([x, y], 2),
+                jnp.stack([x, y], 1),
+                jnp.unstack(x, axis=2),
+            ],
+            [jnp.split(x, [1], 1), x[:1, None, :, :1] + y, lax.broadcasted_iota("float32", shape, 1), jnp.copy(x)],
+            [lax.select_n(x, x, y, -y), lax.optimization_barrier(x), lax.stop_gradient(y), jnp.triu(x)],
+        )
+
+    return function, draw(random, "int32", *shape), draw(random, "int32", *shape)
+
+
+def indexing(random):
+    shape = random.integers(4, 8, 2).tolist()
+    table = random.normal(size=9).astype("float32")
+
+    def function(x, i, unsigned, large):
+        out = [jnp.asarray(table)[i], lax.dynamic_slice(x, i[:2], (3, 2)), lax.dynamic_slice(x, unsigned, (1, 2))]
+        out += [lax.dynamic_update_slice(x, -x[:2, :3], i[:2]), lax.dynamic_slice(large, i[:2], (7, 7))]
+        out += [jnp.take_along_axis(x, i[:4].reshape(1, 4).repeat(shape[0], 0), 1)]
+        out += [jax.vmap(lambda row, k: row.at[k].add(1))(x[:3], i[:3])]
+        for mode in ("clip", "fill", "promise_in_bounds"):
+            out += [x.at[i].get(mode=mode), x.at[:, i[:2]].get(mode=mode), x.at[i[:3], i[3:]].get(mode=mode)]
+            out += [x.at[i[0]].set(x[0] + 1, mode=mode), x.at[i[0], i[1]].set(5, mode=mode)]
+            for name in ("add", "subtract", "multiply", "min", "max"):
+                out.append(getattr(x.at[i[:3], i[3:]], name)(x[0, :3], mode=mode))
+        return out
+
+    index = draw(random, "int32", 6)
+    return function, draw(random, "int32", *shape), index, draw(random, "uint32", 2), draw(random, "float32", 32, 32)
+
+
+def along_axes(random):
+    shape = random.integers(2, 7, 2).tolist()
+    length = int(random.integers(300, 700))
+
+    def function(x, n, long, weights):
+        out = [lax.sort([n % 3, x, n], 0, num_keys=2), jnp.argsort(x), n @ n.T, jnp.einsum("ab,ab->a", n, n)]
+        for axis in (0, 1):
+            out += [f(y, axis=axis) for f in (jnp.argmax, jnp.argmin, jnp.max, jnp.min) for y in (x, n)]
+            out += [
+                f(n, axis, back) for f in (lax.cumsum, lax.cumprod, lax.cummax, lax.cummin) for back in (False, True)
+            ]
+            out += [n.sum(axis), n.prod(axis), (n > 0).all(axis), (n > 0).any(axis), lax.reduce_xor(n, [axis])]
+        out += [long.sum(), long.max(), long.min(), (long | 1).prod(), (long != 7).all(), (long == 7).any()]
+        sums = jnp.cumsum(weights)
+        return out, long.cumsum(), weights.sum(), weights.max(), lax.bitcast_convert_type(sums, "int32")
+
+    weights = random.random((ROWS, length), "float32")
+    return (
+        function,
+        draw(random, "float32", *shape),
+        draw(random, "int32", *shape),
+        draw(random, "int32", length),
+        weights,
+    )
+
+
+def control_flow(random):
+    def function(x, n):
+        step = lambda carry, y: (carry * 3 + y, (carry, y[0]))
+        scans = [lax.scan(step, x[0], x, reverse=reverse) for reverse in (False, True)]
+        halve = lambda c: (c[0] // 2, c[2], c[1].at[c[0] % 3].add(x[1, c[0] % 3]))  # two of them change places
+        looped = lax.while_loop(lambda c: c[0] > 0, halve, (n, x[0], x[2]))
+        switched = lax.switch(n, [lambda: x, lambda: -x, lambda: x.at[0].set(1)])
+        return scans, looped, switched, lax.cond(n > 0, jnp.sum, jnp.max, x), jax.nn.relu(1.0 * x)
+
+    return function, draw(random, "int32", 5, 3), draw(random, "int32")
+
+
+def random_numbers(random):
+    shape = random.integers(1, 5, 2).tolist()
+
+    def function(key, n):
+        r = jax.random
+        out = [r.split(key, shape), r.fold_in(key, n), r.key(n), r.clone(key), r.key_data(key), r.split(key, 3)[n % 3]]
+        out += [r.bits(key, shape, dtype) for dtype in ("uint8", "uint16", "uint32")]
+        out += [r.uniform(key, shape), r.normal(key, (40,)), r.randint(key, shape, -3, 1000), r.permutation(key, 7)]
+        return out, r.choice(key, 4, p=jnp.array([0.1, 0.2, 0.3, 0.4])), r.bernoulli(r.key_data(key), 0.3)
+
+    return function, jax.random.split(jax.random.key(random.integers(100)), ROWS), draw(random, "int32")
+
+
+CASES = [floats, integers, moves, indexing, along_axes, control_flow, random_numbers]
+
+
+@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(("seed", "target"), [(0, "cpu"), (1, "warp")])
+def test_rules_match_jax(case, seed, target, optimised):
+    assert_same(*case(np.random.default_rng(seed)), target=target)
+
+
+def test_the_cases_use_every_rule(monkeypatch):
+    unused = set(RULES)
+
+    def noting(name, rule, *args, **params):
+        unused.discard(name)
+        return rule(*args, **params)
+
+    for name, rule in RULES.items():
+        monkeypatch.setitem(RULES, name, partial(noting, name, rule))
+    monkeypatch.setattr("fused_step.kernel.launch", lambda *args: [jnp.zeros(x.shape, x.dtype) for x in args[4]])
+    for case in CASES:
+        function, *batches = case(np.random.default_rng(0))
+        jax.eval_shape(jax.vmap(fused_step.fuse(function)), *batches)
+    assert unused <= {"rint", "closed_call", "custom_vjp_call"}  # which share their rules with others
+
+
+def random_program(random):
+    """Reads, writes and exchanges among a state's arrays, which the kernel must do in place."""
+    moves = [
+        lambda a, b, i: a.at[i[0], i[1], i[2]].set(b[i[3], i[2], i[1]]),
+        lambda a, b, i: a.at[i[0]].set(a[i[0]].at[i[1], i[2]].add(i[3])),
+        lambda a, b, i: a.at[i[0]].set(a[i[1]].at[i[2]].set(7)),
+        lambda a, b, i: a.at[i[1]].set(b[i[0]].T),
+        lambda a, b, i: a.at[:, i[0]].max(a[:, :, i[1]]),
+        lambda a, b, i: jnp.where(i[0] > 0, a.at[1, i[1], i[2]].set(i[3]), a),
+        lambda a, b, i: jnp.where(i[1] > 2, a, b),
+        lambda a, b, i: lax.dynamic_update_slice(a, lax.dynamic_slice(a, i[:3], (1, 4, 5)) + 1, i[1:]),
+        lambda a, b, i: a.at[0, 0, 0].set(b.sum()),
+        lambda a, b, i: a.swapaxes(1, 2),
+        lambda a, b, i: jnp.roll(a, 1, 2),
+        lambda a, b, i: b,
+    ]
+    steps = [
+        (moves[random.integers(len(moves))], *random.integers(2, size=2), random.permutation(6)[:4]) for _ in range(5)
+    ]
+
+    def program(state, index):
+        state = list(state)
+        for move, written, read, picks in steps:
+            state[written] = move(state[written], state[read], index[picks])
+        return tuple(state), state[0][index[0]] - state[1][0]
+
+    return program
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_programs_update_their_state_in_place(seed):
+    random = np.random.default_rng(seed)
+    state = tuple(random.integers(100, size=(2, ROWS, 3, 10, 10), dtype="int32"))
+    index = random.integers(-4, 12, (ROWS, 6), dtype="int32")
+    assert_same(random_program(random), state, index, target="warp" if seed % 3 else "cpu")
+
+
+@pytest.mark.parametrize(
+    ("function", "words"),
+    [
+        (jnp.fft.fft, "complex64|fft"),
+        (lambda x: lax.top_k(x, 2), "operation top_k"),
+        (jnp.sort, "sort of more than 32"),
+        (lambda x: x.astype("bfloat16") * 2, "bfloat16"),
+        (lambda x: jax.pure_callback(np.sin, x, x), "pure_callback"),
+        (lambda x: x.at[0].apply(jnp.sin), "scatter that applies"),
+        (lambda x: lax.scan(lambda c, y: (c + y, c), 0.0, x), "scan over"),
+        (lambda x: lax.while_loop(lambda c: c < 9, lambda c: (x * c).sum(), 1.0), "depends on a while loop"),
+        (lambda x: jax.random.uniform(jax.random.key(0, impl="rbg")), "key<rbg>"),
+    ],
+)
+def test_what_is_not_covered_is_refused_by_name(function, words):
+    with pytest.raises(fused_step.Unsupported, match=words):
+        fused_step.fuse(function)(jnp.ones(200))
+
+
+def test_the_other_random_stream_is_refused():
+    with jax.threefry_partitionable(False), pytest.raises(fused_step.Unsupported, match="partitionable"):
+        fused_step.fuse(lambda key: jax.random.uniform(key))(jax.random.key(0))
