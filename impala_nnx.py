@@ -93,7 +93,7 @@ class Args:
     actor_lag: Annotated[int, 0, 1000] = 0  # the actors use weights this many updates old
     bootstrap_timeouts: bool = True  # at a time limit, bootstrap from the final observation
     norm_obs: bool = False  # normalise observations by running statistics
-    norm_reward: bool = False  # scale rewards by the running spread of the discounted return
+    norm_reward: bool = True  # scale rewards by the running spread of the discounted return
 
     # V-trace
     gamma: Fraction = 0.99  # discount
@@ -107,7 +107,7 @@ class Args:
     # Learning
     num_minibatches: Size = 4  # minibatches per epoch; each is a set of whole trajectories
     update_epochs: Size = 1  # passes over a rollout
-    learning_rate: Weight = 2e-3  # Adam's step size at the start
+    learning_rate: Weight = 1e-3  # Adam's step size at the start
     anneal_lr: bool = True  # lower the learning rate linearly to 0
     ent_coef: Weight = 0.01  # weight of the entropy bonus
     vf_coef: Weight = 0.5  # weight of the value loss
@@ -146,16 +146,17 @@ class Args:
     process_id: int | None = None  # this process's rank, outside SLURM
 
 
-CONTROL = "--num-steps 16 --num-minibatches 8 --norm-obs --norm-reward --ent-coef 3e-4"
+CONTROL = "--num-steps 16 --num-minibatches 8 --norm-obs --ent-coef 3e-4"
 PRESETS = {  # every row that matches --env-id applies, in this order
-    "CartPole-v1": "--learning-rate 5e-4 --norm-obs --norm-reward",
-    "Pendulum-v1": "--num-steps 16 --update-epochs 2 --gamma 0.95 --ent-coef 3e-3 --norm-obs --norm-reward",
-    "*-MinAtar": "--total-timesteps 1e7 --num-envs 64 --learning-rate 5e-3 --ent-coef 0.06 --activation relu --no-cnn",
-    "brax/*": f"""{CONTROL} --total-timesteps 5e7 --num-envs 2048 --learning-rate 1e-3
-        --actor-sizes 256 256 --critic-sizes 256 256""",
+    "CartPole-v1": "--learning-rate 5e-4 --norm-obs",
+    "Acrobot-v1": "--learning-rate 2e-3 --no-norm-reward",
+    "Pendulum-v1": "--num-steps 16 --update-epochs 2 --learning-rate 2e-3 --gamma 0.95 --ent-coef 3e-3 --norm-obs",
+    "*-MinAtar": """--total-timesteps 1e7 --num-envs 64 --learning-rate 5e-3 --ent-coef 0.06 --no-norm-reward
+        --activation relu --no-cnn""",
+    "brax/*": f"{CONTROL} --total-timesteps 5e7 --num-envs 2048 --actor-sizes 256 256 --critic-sizes 256 256",
     "ssl/*": f"{CONTROL} --total-timesteps 2e7 --num-envs 512 --learning-rate 5e-4",
     "craftax*": """--total-timesteps 1e9 --num-envs 1024 --num-minibatches 8 --learning-rate 3e-4 --ent-coef 0.003
-        --vtrace-lambda 0.8 --no-bootstrap-timeouts
+        --vtrace-lambda 0.8 --no-bootstrap-timeouts --no-norm-reward
         --actor-sizes 512 512 512 --critic-sizes 512 512 512 --compute-dtype auto""",
 }
 

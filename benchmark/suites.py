@@ -30,6 +30,15 @@ MINIGRID = (
     "--ent-coef 0.02 --norm-obs --no-trxl-gating --trxl-dim 64 --trxl-num-heads 4 --trxl-memory-length 16 "
     "--hidden-size 128"
 )
+NARROW_VIEW = "--env-kwargs agent_view_size 3 num_actions 3 max_steps 96"
+CORRIDOR = f"{NARROW_VIEW} --total-timesteps 6e5 --num-envs 32 --num-steps 64 --gamma 0.995 --ent-coef 0.02 --norm-obs"
+CORRIDOR_MEMORY = "--no-trxl-gating --trxl-dim 64 --trxl-num-heads 4 --trxl-memory-length 16 --num-minibatches 8"
+EPISODIC = (  # the recipes of MarcoMeter/episodic-transformer-memory-ppo
+    "--num-steps 512 --num-minibatches 8 --gamma 0.995 --clip-coef 0.1 --ent-coef 1e-3 --learning-rate 3.5e-4 "
+    "--final-learning-rate 1e-4 --trxl-num-layers 3 --trxl-dim 384 --trxl-num-heads 4 --hidden-size 384"
+)
+MEMORY_S9 = "--total-timesteps 819200 --num-envs 16 --update-epochs 5 --trxl-memory-length 64"
+MYSTERY_PATH = "--total-timesteps 1e8 --num-envs 32 --update-epochs 3 --trxl-memory-length 96"
 MINATAR = {"Breakout": (28, "70"), "Asterix": (15, "18"), "Freeway": (58, "62"), "SpaceInvaders": (131, "190")}
 BRAX = {"ant": (5000, "7091"), "halfcheetah": (4000, "5137"), "hopper": (1400, "2504"), "humanoid": (5000, "8635")}
 SSL = {"GoToPose": 0.95, "Intercept": 0.8, "Shoot": 0.8, "BallPlacement": 0.8}
@@ -85,6 +94,28 @@ SUITES = {
         *(Task(PPO, f"ssl/{name}", at_least=mark, metric=SUCCESS) for name, mark in SSL.items()),
         Task(IMPALA, "ssl/GoToPose", metric=SUCCESS),
     ],
+    "ssl-real": [Task(PPO, f"ssl/{name}Real", at_least=0.85, metric=SUCCESS) for name in SSL],
+    "gymnasium": [
+        Task(PPO, "gymnasium/CartPole-v1", "--num-envs 16 --num-steps 32", 475, published="490"),
+        Task(PPO, "gymnasium/Acrobot-v1", "--num-envs 16 --num-steps 32", -90, published="-86"),
+        Task(PPO, "LunarLander-v3", at_least=200),
+        Task(PPO, "Hopper-v5", at_least=2000, published="2383"),
+        Task(TRXL, "MiniGrid-MemoryS7-v0", f"{CORRIDOR} {CORRIDOR_MEMORY}", at_least=0.9, metric=SUCCESS),
+        Task(PPO, "MiniGrid-MemoryS7-v0", CORRIDOR, at_most=0.6, metric=SUCCESS),
+    ],
+    "gymnasium-pixels": [
+        Task(TRXL, "MiniGrid-MemoryS9-v0", f"{NARROW_VIEW} pixels True {EPISODIC} {MEMORY_S9}", metric=SUCCESS),
+        Task(TRXL, "MysteryPath-Grid-v0", f"{EPISODIC} {MYSTERY_PATH}", published="0.97"),
+        Task(PPO, "ALE/Breakout-v5"),
+    ],
+    "jax-suites": [
+        Task(PPO, "playground/CartpoleBalance", "--total-timesteps 1e6 --num-envs 128 --num-minibatches 8"),
+        Task(PPO, "pgx/2048", "--total-timesteps 1e6 --num-envs 64 --norm-reward --no-cnn --activation relu"),
+        Task(PPO, "jumanji/Snake-v1", "--env-kwargs num_rows 6 num_cols 6 --num-envs 32 --no-cnn --activation relu"),
+        Task(PPO, "navix/Navix-Empty-Random-6x6-v0", "--total-timesteps 2e5 --num-envs 16", metric=SUCCESS),
+        Task(PPO, "xminigrid/MiniGrid-DoorKey-5x5", "--total-timesteps 2e5 --num-envs 16", metric=SUCCESS),
+    ],
+    "brax-es": [Task(ES, "brax/humanoid", metric=CENTRE)],
     "craftax-100m": [Task(TRXL, "craftax", "--stop-after-updates 763", at_least=16.4, published="17.6")],
     "craftax-1b": [
         Task(TRXL, "craftax", published="41.5"),

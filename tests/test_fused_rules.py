@@ -58,7 +58,21 @@ def floats(random):
 
 
 def integers(random):
-    names = ["add", "sub", "mul", "div", "rem", "max", "min", "lt", "ge", "eq", "bitwise_and", "bitwise_or", "bitwise_xor"]
+    names = [
+        "add",
+        "sub",
+        "mul",
+        "div",
+        "rem",
+        "max",
+        "min",
+        "lt",
+        "ge",
+        "eq",
+        "bitwise_and",
+        "bitwise_or",
+        "bitwise_xor",
+    ]
     names += ["shift_left", "shift_right_logical", "shift_right_arithmetic"]
 
     def function(*pairs):
@@ -178,7 +192,7 @@ def test_rules_match_jax(case, seed, target, optimised):
 def test_the_cases_use_every_rule(monkeypatch):
     unused = set(RULES)
 
-    def noting(name, rule, *args, **params):
+    def noting(name, rule, /, *args, **params):
         unused.discard(name)
         return rule(*args, **params)
 

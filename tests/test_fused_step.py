@@ -13,7 +13,15 @@ from fused_step import selection
 from fused_step.launch import cpu_target
 from helpers import assert_trees_close, failure, finish, launch, rows, tiny_flags, train, weights
 
-SMALL = ["CartPole-v1", "Acrobot-v1", "Pendulum-v1", "MountainCar-v0", "MountainCarContinuous-v0", "ssl/GoToPose", "ssl/ShootReal"]
+SMALL = [
+    "CartPole-v1",
+    "Acrobot-v1",
+    "Pendulum-v1",
+    "MountainCar-v0",
+    "MountainCarContinuous-v0",
+    "ssl/GoToPose",
+    "ssl/ShootReal",
+]
 MINATAR = [f"{game}-MinAtar" for game in ("Asterix", "Breakout", "Freeway", "SpaceInvaders")]
 
 

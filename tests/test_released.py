@@ -19,7 +19,7 @@ from common import load_script
 from helpers import ROOT, SCRIPTS, assert_trees_close, rows, weights
 
 NAMES = [path.stem for path in SCRIPTS]
-CORRECTED = {"impala_nnx": {"toy_envs:clock", "Acrobot-v1"}}  # presets that were retuned
+CORRECTED = {"impala_nnx": {"toy_envs:clock"}}  # the default, under which some seeds diverged
 
 
 @pytest.fixture(scope="module")
