@@ -98,6 +98,8 @@ class Run:
 
     def final(self, metric: str = "charts/episodic_return") -> float:
         """The mean over the last 5% of the updates: over their episodes, if the metric is one of episodes."""
+        if self.result and metric.startswith("eval/") and metric in self.result:
+            return self.result[metric]
         rows = [row for row in self.rows[-max(1, round(0.05 * len(self.rows))) :] if metric in row]
         weights = [1 if PER_UPDATE.match(metric) else row.get("charts/episodes") or 1 for row in rows]
         if not rows:

@@ -1,16 +1,18 @@
-"""Learning curves, Craftax achievements and a table of final values, with bootstrap intervals over seeds.
+"""Learning curves, Craftax achievements and tables of final values, with bootstrap intervals over seeds.
 
-    python benchmark/plot.py runs/ppo runs/impala --x time --output plots
+    python benchmark/plot.py runs/rates --metric eval/episodic_return
+    python benchmark/plot.py runs/my_fork --baseline ppo_nnx --output plots
 
-Runs that differ only in seed and bookkeeping form a group. A directory of seed-N directories stands for them all.
+A directory stands for all the runs in it, at any depth. Runs that differ only in seed and bookkeeping form a group.
 """
 
 import argparse
-import csv
 import difflib
 import io
+import itertools
 import json
 import math
+import os
 import re
 import sys
 from collections import defaultdict
@@ -20,17 +22,19 @@ from typing import Any
 
 import matplotlib
 import numpy as np
-from common import Run, markdown_table, read_run, run_tool, user_path
+from common import PER_UPDATE, ROOT, Run, read_run, run_tool, user_path
+from estimates import Estimate, improvement, iqm
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
+from tables import Table, to_csv, to_latex, to_markdown
 
 BOOKKEEPING = re.compile(
-    "seed|run_dir|stop_after_updates|checkpoint_minutes|eval_(episodes|interval)"
+    "seed|run_dir|stop_after_updates|checkpoint_minutes|snapshot_interval|fused_step|eval_(episodes|interval)"
     "|track|wandb_.*|distributed|coordinator_address|num_processes|process_id"
 )
-PER_EPISODE = re.compile("charts/(episodic_.*|success_rate|score)|Achievements/.*")
+UNSET = {"prev_action_reward": False, "cnn": True}  # as in a run whose script had no such flag
+MAX_PAIRED = 8
 X_LABELS = {"steps": "Environment steps", "time": "Training time (s)"}
-Table = list[list[Any]]  # the header, then the rows
 
 
 @dataclass
@@ -44,20 +48,44 @@ def warn(message: str) -> None:
     print(f"warning: {message}", file=sys.stderr)
 
 
+def run_dirs_in(path: Path) -> list[Path]:
+    found = []
+    for folder, children, files in os.walk(path):
+        children[:] = sorted(name for name in children if ".stale-" not in name)
+        if "config.json" in files and not any(name.startswith("seed-") for name in children):
+            found.append(Path(folder))
+            children.clear()
+        found += [
+            Path(folder, name)
+            for name in children
+            if Path(folder, name).is_symlink() and Path(folder, name, "config.json").exists()
+        ]
+    return found
+
+
 def find_runs(paths: list[Path]) -> list[Run]:
-    found = [run for path in paths for run in sorted(filter(Path.is_dir, path.glob("seed-*"))) or [path]]
+    found = [run for path in paths for run in run_dirs_in(path) or [path]]
     runs = [read_run(path) for path in {path.resolve(): path for path in found}.values()]
     for run in runs:
         if not isinstance(run.config, dict) or not {"env_id", "exp_name", "seed"} <= set(run.config.get("args", ())):
             raise ValueError(f"{run.path} holds no run: its config.json is another program's")
+        if run.rows and run.result:  # the final evaluation belongs to the last row
+            run.rows[-1] |= {name: value for name, value in run.result.items() if name.startswith("eval/")}
     return runs
 
 
 def settings(run: Run) -> dict[str, Any]:
     """What the runs of a group share. Each seed may start from a policy of its own."""
-    args = {name: value for name, value in run.config["args"].items() if not BOOKKEEPING.fullmatch(name)}
+    args = UNSET | {name: value for name, value in run.config["args"].items() if not BOOKKEEPING.fullmatch(name)}
+    args = {name: value for name, value in args.items() if value is not None}
     env_kwargs = {f"env.{name}": value for name, value in args.pop("env_kwargs", {}).items()}
     return args | env_kwargs | {"init_from": bool(args.get("init_from"))}
+
+
+def by_value(value: Any) -> tuple:
+    """A sort key under which 3e-4 comes before 1e-3, and the sizes 64 64 before 128 128."""
+    numbers = value if isinstance(value, list) else [value]
+    return (1, numbers, "") if all(isinstance(x, int | float) for x in numbers) else (value is not None, [], str(value))
 
 
 def group_runs(runs: list[Run]) -> list[Group]:
@@ -70,9 +98,10 @@ def group_runs(runs: list[Run]) -> list[Group]:
     for (env_id, name), variants in named.items():
         each = [settings(members[0]) for members in variants.values()]
         differing = sorted({key for a in each for b in each for key in a if a[key] != b.get(key)})
-        if differing:
+        if differing and not all("=" in str(members[0].path.parent.name) for members in variants.values()):
             warn(f"the runs named {name} on {env_id} differ in {', '.join(differing)}, so they are kept apart")
-        for own, members in zip(each, variants.values(), strict=True):
+        pairs = zip(each, variants.values(), strict=True)
+        for own, members in sorted(pairs, key=lambda pair: [by_value(pair[0].get(key)) for key in differing]):
             label = " ".join([name, *(f"{key}={own[key]}" for key in differing if key in own)])
             groups.append(Group(env_id, label, members))
     return groups
@@ -107,7 +136,7 @@ def binned(run: Run, metric: str, axis: str, points: int) -> tuple[np.ndarray, n
     rows = [row for row in run.rows if metric in row]
     x = np.array([row["global_step"] / (row["charts/SPS"] if axis == "time" else 1) for row in rows])
     y = np.array([row[metric] for row in rows])
-    weights = np.array([row.get("charts/episodes") or 1 if PER_EPISODE.fullmatch(metric) else 1 for row in rows])
+    weights = np.array([1 if PER_UPDATE.match(metric) else row.get("charts/episodes") or 1 for row in rows])
     bins = np.array_split(np.arange(len(rows)), min(points, len(rows)))
     x, y = (np.array([np.average(values[i], weights=weights[i]) for i in bins]) for values in (x, y))
     return x, y
@@ -139,13 +168,31 @@ def style(group: Group, groups: list[Group]) -> tuple[str, str]:
     return f"C{labels.index(group.label)}", f"{group.label} ({', '.join(notes)})"
 
 
-def plot_curves(groups: list[Group], metric: str, axis: str, points: int) -> tuple[Figure, Table]:
+def recorded_curve(script: str, env_id: str, metric: str) -> tuple[str, np.ndarray] | None:
+    """The plainest recorded command of one of our scripts, and its [(steps, mean, low, high), points]."""
+    results = [x for path in ROOT.glob("benchmark/results/*.json") for x in json.loads(path.read_text()).items()]
+    for name, result in sorted(results, key=lambda item: len(item[0])):
+        if name.lower().split()[:2] == [script, env_id.lower()] and metric in result.get("curves", {}):
+            steps, *seeds = result["curves"][metric]
+            return name.replace(f" {env_id}", "", 1), np.vstack([steps, bootstrap(seeds)])
+    warn(f"{script} has no recorded curve of {metric} on {env_id}")
+    return None
+
+
+def plot_curves(
+    groups: list[Group], metric: str, axis: str, points: int, baseline: str | None = None
+) -> tuple[Figure, Table]:
     panels = by_env(groups)
     table: Table = [["env_id", "label", "seeds", axis, metric, "low", "high"]]
     columns, rows = min(3, len(panels)), math.ceil(len(panels) / 3)
     figure = Figure((6 * columns, 4.5 * rows), layout="constrained")
     for index, (env_id, members) in enumerate(panels.items()):
         axes, lines, labels = figure.add_subplot(rows, columns, index + 1), [], []
+        if baseline and (found := recorded_curve(baseline, env_id, metric)):
+            name, (x, mean, low, high) = found
+            lines += axes.plot(x, mean, "--", color="grey")
+            labels.append(f"{name} (recorded)")
+            axes.fill_between(x, low, high, color="grey", alpha=0.15, linewidth=0)
         for group in members:
             x, mean, low, high = values = curve(group.runs, metric, axis, points)
             if not len(x):
@@ -191,23 +238,64 @@ def plot_achievements(groups: list[Group]) -> tuple[Figure, Table]:
 
 def summary(groups: list[Group], metric: str) -> Table:
     table: Table = [["env_id", "label", "steps", "seeds", f"final {metric}", "low", "high", "notes"]]
+    table[0] += ["IQM", "IQM low", "IQM high"]
     for group in groups:
         steps = round(np.mean([run.rows[-1]["global_step"] for run in group.runs]))
         table.append([group.env_id, group.label, steps, *final(group.runs, metric), "; ".join(concerns(group))])
+        table[-1] += iqm([scores(group, metric)])
     return table
 
 
-def cell(value: Any, digits: int) -> str:
-    if isinstance(value, str):
-        return value
-    return "" if math.isnan(value) else f"{value:.0f}" if value == round(value) else f"{value:.{digits}g}"
+def scores(group: Group, metric: str) -> np.ndarray:
+    values = np.array([run.final(metric) for run in group.runs])
+    return values[np.isfinite(values)]
 
 
-def to_csv(table: Table) -> bytes:
-    """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
-    safe = lambda x: f"'{x}" if isinstance(x, str) and re.match(r"\s*[-=+@]|[\t\r]", x) else cell(x, 10)
-    csv.writer(buffer := io.StringIO()).writerows(map(safe, row) for row in table)
-    return buffer.getvalue().encode()
+def comparable(groups: list[Group], metric: str) -> dict[str, list[np.ndarray]]:
+    """The scores of each label that has some on every environment, each from 0 for its worst run to 1 for its best."""
+    panels = by_env(groups)
+    found = defaultdict(list)
+    for members in panels.values():
+        each = {group.label: values for group in members if len(values := scores(group, metric))}
+        pooled = np.concatenate([*each.values(), []])
+        for label, values in each.items():
+            found[label].append((values - pooled.min()) / (np.ptp(pooled) or 1))
+    for label in {group.label for group in groups if len(found[group.label]) < len(panels)}:
+        warn(f"{label} lacks a final value on some environment, so it is not compared with the others")
+    return {label: values for label, values in found.items() if len(values) == len(panels)}
+
+
+def comparisons(groups: list[Group], metric: str) -> dict[str, Table]:
+    variants = comparable(groups, metric)
+    overall = {label: iqm(values) for label, values in variants.items()}
+    ranked = sorted(overall, key=lambda label: -overall[label].value)
+    pairs = list(itertools.combinations(ranked, 2))
+    if len(ranked) > MAX_PAIRED:  # then only the best is set against the rest
+        pairs = pairs[: len(ranked) - 1]
+    tables: dict[str, Table] = {}
+    if overall and len(by_env(groups)) > 1:
+        tables["aggregate"] = [["label", "normalised IQM", "low", "high"], *([x, *overall[x]] for x in overall)]
+    if pairs:
+        rows = [[x, y, *improvement(variants[x], variants[y])] for x, y in pairs]
+        tables["improvement"] = [["X", "Y", "P(X above Y)", "low", "high"], *rows]
+    return tables
+
+
+def plot_iqm(groups: list[Group], metric: str, aggregate: Table | None) -> Figure:
+    panels = {env: {x.label: iqm([scores(x, metric)]) for x in members} for env, members in by_env(groups).items()}
+    if aggregate:
+        panels["All environments, normalised"] = {label: Estimate(*values) for label, *values in aggregate[1:]}
+    colours = {group.label: style(group, groups)[0] for group in groups}
+    figure = Figure((7, sum(1.1 + 0.3 * len(each) for each in panels.values())), layout="constrained")
+    for index, (title, estimates) in enumerate(panels.items()):
+        axes = figure.add_subplot(len(panels), 1, index + 1)
+        for row, (label, (value, low, high)) in enumerate(estimates.items()):
+            axes.plot([low, high], [row, row], color=colours[label], linewidth=10, alpha=0.5, solid_capstyle="butt")
+            axes.plot(value, row, "k|", markersize=12)
+        axes.set_yticks(range(len(estimates)), list(estimates))
+        axes.set(title=title, xlabel=f"IQM of {metric}", ylim=(len(estimates) - 0.5, -0.5))
+        axes.grid(axis="x", alpha=0.3)
+    return figure
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -216,10 +304,14 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--metric", default="charts/episodic_return", help="default %(default)s")
     parser.add_argument("--x", choices=X_LABELS, default="steps", help="time leaves compilation out; default steps")
     parser.add_argument("--points", type=int, default=100, help="the most points on a curve; default 100")
+    scripts = sorted(path.stem for path in ROOT.glob("*_nnx.py"))
+    parser.add_argument("--baseline", choices=scripts, help="draw this script's recorded curve behind the runs")
     parser.add_argument("--output", type=user_path, default=Path("plots"), metavar="DIR", help="default plots")
     options = parser.parse_args(argv)
     if options.points < 2:
         raise ValueError(f"--points must be at least 2, not {options.points}")
+    if options.baseline and options.x != "steps":
+        raise ValueError("--baseline needs --x steps, as the recorded times are another machine's")
     metric, runs = options.metric, find_runs(options.run_dirs)
     logged = {run.path: {name for row in run.rows for name in row} for run in runs}
     if metric not in (names := set.union(*logged.values())):
@@ -235,14 +327,20 @@ def main(argv: list[str] | None = None) -> None:
         if notes := concerns(group):
             warn(f"{group.label} on {group.env_id}: {'; '.join(notes)}")
 
-    table = summary(groups, metric)
-    files = {"table.csv": to_csv(table)}  # all are made before any is written
+    tables = {"table": summary(groups, metric)} | comparisons(groups, metric)
+    files = {}  # all are made before any is written
+    for name, table in tables.items():
+        files[f"{name}.csv"] = to_csv(table)
+        files[f"{name}.md"] = f"{to_markdown(table)}\n".encode()
+        files[f"{name}.tex"] = f"{to_latex(table)}\n".encode()
     with matplotlib.rc_context({"text.parse_math": False, "text.usetex": False, "pdf.fonttype": 42}):
-        charts = {"curves": plot_curves(groups, metric, options.x, options.points)}
+        charts = {"curves": plot_curves(groups, metric, options.x, options.points, options.baseline)}
+        charts["iqm"] = plot_iqm(groups, metric, tables.get("aggregate")), []
         if any(map(achievements, groups)):
             charts["achievements"] = plot_achievements(groups)
         for name, (figure, values) in charts.items():
-            files[f"{name}.csv"] = to_csv(values)
+            if values:
+                files[f"{name}.csv"] = to_csv(values)
             for kind in ("png", "pdf"):
                 figure.savefig(buffer := io.BytesIO(), format=kind, dpi=150, bbox_inches="tight")
                 files[f"{name}.{kind}"] = buffer.getvalue()
@@ -253,7 +351,7 @@ def main(argv: list[str] | None = None) -> None:
             (options.output / ".partial").replace(options.output / name)
     except OSError as error:
         raise ValueError(f"--output {options.output} cannot be written as a directory: {error}") from error
-    print(markdown_table(table[0], [[cell(value, 5) for value in row] for row in table[1:]]))
+    print("\n\n".join(map(to_markdown, tables.values())))
     print(f"\nWrote {', '.join(files)} in {options.output}")
 
 

@@ -16,19 +16,23 @@ import statistics
 import subprocess
 import sys
 import time
+import zlib
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from common import ROOT, Run, hardware, load_script, markdown_table, read_run, run_tool, user_path
-from suites import SUITES, Task
+from suites import RETURN, SUITES, Task
 
 RESULTS = ROOT / "benchmark" / "results"
+CURVE_POINTS = 20
 PACKAGES = ("jax", "flax", "optax", "gymnax", "brax", "craftax")
 
 
 def task_dir(task: Task, runs: Path) -> Path:
-    return runs / re.sub(r"[^\w.]+", "-", task.name)
+    name = re.sub(r"[^\w.]+", "-", task.name)
+    return runs / (name if len(name) <= 220 else f"{name[:150]}-{zlib.crc32(name.encode()):08x}")  # a name's limit
 
 
 def commands(task: Task, runs: Path, seeds: int, sweep: bool) -> list[list[str]]:
@@ -64,9 +68,19 @@ def finished_runs(task: Task, runs: Path, seeds: int) -> list[Run] | None:
     return done if len(done) == seeds else None
 
 
+def small_curves(runs: list[Run], metric: str) -> list[list[float]]:
+    """The steps, and then each seed's values there, for plot.py --baseline."""
+    from plot import binned
+
+    each = [binned(run, metric, "steps", CURVE_POINTS) for run in runs]
+    steps = each[0][0]
+    return [[*map(round, steps)], *([float(f"{y:.4g}") for y in np.interp(steps, *curve)] for curve in each)]
+
+
 def summarise(task: Task, runs: list[Run]) -> dict[str, Any]:
     config, last = runs[0].config, runs[0].rows[-1]
     scores = [run.final(task.metric) for run in runs]
+    logged = [name for name in sorted({RETURN, task.metric}) if all(any(name in x for x in run.rows) for run in runs)]
     runner = f"benchmark/sweep.py {task.script} --seeds {len(runs)}" if "sweep" in config else f"{task.script}.py"
     return {
         "command": f"python {runner} --env-id {task.env_id} {task.flags}".strip(),
@@ -76,6 +90,7 @@ def summarise(task: Task, runs: list[Run]) -> dict[str, Any]:
         "commit": config["git_commit"],
         "versions": {name: config["versions"].get(name) for name in PACKAGES},
         "hardware": hardware(config["devices"]),
+        "curves": {metric: small_curves(runs, metric) for metric in logged},
     }
 
 
@@ -126,7 +141,9 @@ def record(suite: str, results: dict[str, Any]) -> None:
     current = {task.name: merged[task.name] for task in SUITES[suite] if task.name in merged}
     if current:
         RESULTS.mkdir(exist_ok=True)
-        (RESULTS / f"{suite}.json").write_text(json.dumps(current, indent=1) + "\n")
+        on_one_line = lambda numbers: json.dumps(json.loads(numbers[0]))
+        text = re.sub(r"\[\n[-+.,\de\s]*\]", on_one_line, json.dumps(current, indent=1))
+        (RESULTS / f"{suite}.json").write_text(text + "\n")
     for page in (ROOT / "docs").glob("*.md"):
         page.write_text(with_tables(page.read_text()))
 

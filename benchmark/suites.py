@@ -31,7 +31,7 @@ MINIGRID = (
     "--hidden-size 128"
 )
 NARROW_VIEW = "--env-kwargs agent_view_size 3 num_actions 3 max_steps 96"
-CORRIDOR = f"{NARROW_VIEW} --total-timesteps 6e5 --num-envs 32 --num-steps 64 --gamma 0.995 --ent-coef 0.02 --norm-obs"
+CORRIDOR = f"{NARROW_VIEW} --total-timesteps 3e5 --num-envs 32 --num-steps 64 --gamma 0.995 --ent-coef 0.02 --norm-obs"
 CORRIDOR_MEMORY = "--no-trxl-gating --trxl-dim 64 --trxl-num-heads 4 --trxl-memory-length 16 --num-minibatches 8"
 EPISODIC = (  # the recipes of MarcoMeter/episodic-transformer-memory-ppo
     "--num-steps 512 --num-minibatches 8 --gamma 0.995 --clip-coef 0.1 --ent-coef 1e-3 --learning-rate 3.5e-4 "

@@ -143,7 +143,7 @@ class Task(environment.Environment):
 
     def to_send(self, action: jax.Array, params: Params) -> jax.Array:
         """The command for the robot, as a vector of `controls`."""
-        bounds = self._bounds(params)
+        bounds = self.bounds(params)
         return jnp.stack([jnp.clip(action[i], *bounds[name]) for i, name in enumerate(self.controls)])
 
     def _first_state(self, key: jax.Array, state: State, params: Params) -> State:
@@ -183,7 +183,7 @@ class Task(environment.Environment):
     def num_actions(self) -> int:
         return len(self.controls)
 
-    def _bounds(self, params: Params) -> dict[str, tuple[Scalar, Scalar]]:
+    def bounds(self, params: Params) -> dict[str, tuple[Scalar, Scalar]]:
         return {
             "forward": (-params.max_speed, params.max_speed),
             "left": (-params.max_speed, params.max_speed),
@@ -193,7 +193,7 @@ class Task(environment.Environment):
         }
 
     def action_space(self, params: Params) -> spaces.Box:
-        low, high = zip(*(self._bounds(params)[name] for name in self.controls), strict=True)
+        low, high = zip(*(self.bounds(params)[name] for name in self.controls), strict=True)
         return spaces.Box(jnp.array(low, jnp.float32), jnp.array(high, jnp.float32), (self.num_actions,))
 
     def observation_space(self, params: Params) -> spaces.Box:

@@ -1,5 +1,6 @@
 """The tasks as a real robot meets them: late and lost commands, and noisy and lost tracking frames."""
 
+import itertools
 from typing import Any
 
 import jax
@@ -9,8 +10,8 @@ from flax import struct
 
 from ssl_env import tracking
 from ssl_env.base import Params, State, Task
-from ssl_env.geometry import BALL_RADIUS, GOAL, GOAL_HALF_WIDTH, HALF_LENGTH, ROBOT_RADIUS, Scalar, Vec, where
-from ssl_env.physics import MAX_KICK
+from ssl_env.geometry import BALL_RADIUS, GOAL, GOAL_HALF_WIDTH, HALF_LENGTH, ROBOT_RADIUS, Scalar, Vec
+from ssl_env.physics import CONTROL_DT, MAX_KICK, Robot
 from ssl_env.tasks import KEEPER_X, BallPlacement, GoToPose, Intercept, Shoot, ShootParams, fetch_potential, near
 
 RECENT = 4  # the commands that are observed, and the longest delay that an episode draws
@@ -74,6 +75,10 @@ class Real(Task):
         frame = {name: jnp.where(frame_draw < params.lost_frames, state.frame[name], fresh[name]) for name in fresh}
         return after.replace(sent=sent[:-1], obeyed=obeyed, frame=frame)
 
+    def command_features(self, state: State, recent: jax.Array) -> list:
+        """What follows `features` in the observation. `recent` is [RECENT, controls], the newest first."""
+        return [recent]
+
     def observe(self, key: jax.Array, state: Any, action: Any, params: Params) -> jax.Array:
         return tracking.features(self, raw_inputs(self, state))
 
@@ -93,18 +98,22 @@ class InterceptReal(Real, Intercept):
     tracked = ("robot", "ball")
 
 
-def _shot_margins(state: State, vel: Vec) -> tuple[jax.Array, jax.Array]:
-    """By how many metres a ball at this velocity would pass inside the post, and beyond the keeper's reach."""
+def _shot_margin(state: State, vel: Vec) -> jax.Array:
+    """From -1 to 1: how safely a ball at this velocity would pass inside the post, and beyond the keeper's reach."""
     ball = state.ball.pos
     forward = jnp.maximum(vel.x, 1.0)
     seconds = jnp.maximum(KEEPER_X - ball.x, 0.0) / forward
     reach = ROBOT_RADIUS + BALL_RADIUS + jnp.minimum(1.5 * seconds, 0.5) * seconds
     post = GOAL_HALF_WIDTH - BALL_RADIUS - jnp.abs(ball.y + vel.y * (HALF_LENGTH - ball.x) / forward)
-    return post, jnp.abs(ball.y + vel.y * seconds - state.world.robots[1].pos.y) - reach
+    keeper = jnp.abs(ball.y + vel.y * seconds - state.world.robots[1].pos.y) - reach
+    metres = jnp.where(vel.x > 1.0, jnp.minimum(post, keeper), -5.0)
+    return metres / (0.1 + jnp.abs(metres))
 
 
-def _soft_sign(margin: jax.Array) -> jax.Array:
-    return margin / (0.1 + jnp.abs(margin))
+def _kicks(robot: Robot, recent: jax.Array) -> list[Vec]:
+    """The ball's velocity after a kick that is sent now, for each delay. Until then, the waiting commands turn."""
+    angles = itertools.accumulate(CONTROL_DT * command[2] for command in recent[:RECENT])
+    return [robot.vel + Vec(1.0, angle).unit().to_world(robot.facing) * MAX_KICK for angle in angles]
 
 
 class ShootReal(Real, Shoot):
@@ -119,18 +128,29 @@ class ShootReal(Real, Shoot):
         return jnp.where(np.array(self.controls) == "kick", MAX_KICK * (command > MAX_KICK / 2), command)
 
     def features(self, state: State) -> list[Scalar | Vec]:
-        margins = _shot_margins(state, state.robot.vel + state.robot.facing * MAX_KICK)
-        return [*super().features(state)[:-1], *map(_soft_sign, margins)]  # a tracker gives no dribble's length
+        return super().features(state)[:-1]  # a tracker gives no dribble's length
 
-    def potential(self, state: State) -> Scalar:
+    def command_features(self, state: State, recent: jax.Array) -> list:
+        kicks = _kicks(state.robot, recent)
+        margins = jnp.stack([_shot_margin(state, kick) for kick in kicks])
+        usual = (kicks[1] + kicks[2]).unit()
+        corners = [(GOAL + Vec(0.0, y) - state.ball.pos).unit() for y in (0.37, -0.37)]
+        errors = [jnp.tanh(usual.cross(corner) / 0.15) for corner in corners]
+        return [recent, margins.min(), margins.mean(), *errors, (GOAL - state.ball.pos).norm()]
+
+    def potential(self, state: Any) -> Scalar:
         robot = state.robot
         ball = state.ball
-        flying = ball.vel.x > 4.0
-        margins = _shot_margins(state, where(flying, ball.vel, robot.vel + robot.facing * MAX_KICK))
-        aim = (1 + _soft_sign(jnp.minimum(*margins))) * (flying | (robot.facing.x > 0))
-        off_line = jnp.abs((ball.pos - robot.pos).angle_to(GOAL - robot.pos))
+        aim = 1 + jnp.stack([_shot_margin(state, kick) for kick in _kicks(robot, state.sent)]).mean()
         at_hand = near((ball.pos - robot.seat).norm(), 0.1)
-        return jnp.where(flying, 3 * aim - 1, fetch_potential(robot, ball) - 0.5 * off_line + 2 * aim * at_hand)
+        off_line = jnp.abs((ball.pos - robot.pos).angle_to(GOAL - robot.pos))
+        closer = 2.5 - jnp.maximum((GOAL - ball.pos).norm(), 1.4)
+        preparing = fetch_potential(robot, ball) - 0.5 * off_line + 3 * aim * at_hand + 3 * closer
+        return jnp.where(ball.vel.x > 4.0, 5 + 9 * _shot_margin(state, ball.vel), preparing)
+
+    def reward(self, before: State, after: State, success: jax.Array, failure: jax.Array) -> jax.Array:
+        """A miss forfeits the progress that the shot was paid."""
+        return jnp.where(success, 14.0, jnp.where(failure, -4.0, self.potential(after))) - self.potential(before)
 
 
 class BallPlacementReal(Real, BallPlacement):

@@ -1,5 +1,7 @@
 """A team's tracking data: a state as a tracker reports it, and a task's observation from such a report alone."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 
@@ -50,7 +52,7 @@ def _robot(values: jax.Array) -> Robot:
     return Robot(Vec(x, y), direction(heading), Vec(vx, vy), turn_rate)
 
 
-def features(task: Task, frame: Frame) -> jax.Array:
+def features(task: Any, frame: Frame) -> jax.Array:
     """The task's observation. What the frame lacks counts as zero, and the physics as the default."""
     full = {name: jnp.zeros(len(values)) for name, values in FIELDS.items()} | frame
     ball = Ball(Vec(*full["ball"][:2]), Vec(*full["ball"][2:]))
@@ -63,5 +65,7 @@ def features(task: Task, frame: Frame) -> jax.Array:
         dribbling="dribble_length" in frame,
         dribble_start=ball.pos - Vec(full["dribble_length"][0], 0.0),
     )
-    own = jnp.stack([jnp.asarray(x, jnp.float32) for x in jax.tree.leaves(task.features(state))])
-    return jnp.concatenate([own, frame["recent_commands"].ravel()]) if "recent_commands" in frame else own
+    found = task.features(state)
+    if "recent_commands" in frame:
+        found += task.command_features(state, frame["recent_commands"])
+    return jnp.concatenate([jnp.asarray(x, jnp.float32).ravel() for x in jax.tree.leaves(found)])

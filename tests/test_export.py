@@ -9,6 +9,7 @@ import gymnax
 import jax
 import jax.numpy as jnp
 import numpy as np
+import onnx_graph
 import onnxruntime
 import pytest
 from common import ROOT, load_script
@@ -134,21 +135,40 @@ def test_names_an_operation_it_cannot_translate(tmp_path):
         ("es_nnx", {"network": "gru"}),
         ("es_nnx", {"network": "snn"}),
         ("es_nnx", {"action_repeat": 2}),
-        ("ppo_trxl_nnx", {"trxl_num_layers": 1}),
+        ("es_nnx", {"network": "lstm"}),
+        ("ppo_trxl_nnx", {"trxl_num_layers": 2, "trxl_memory_length": 5, "prev_action_reward": True}),
+        ("ppo_trxl_nnx", {"trxl_positions": "absolute", "trxl_gating": False}),
     ],
 )
-def test_refuses_policies_with_memory(tmp_path, name, flags):
-    make_run(tmp_path, name, "CartPole-v1", **flags)
-    with pytest.raises(ValueError, match="remembers earlier steps"):
-        export.main([str(tmp_path)])
-    assert [path.name for path in (tmp_path / "policies").iterdir()] == ["latest.npz"]
+def test_memory_is_an_input_and_an_output_and_matches_load_policy(tmp_path, monkeypatch, name, flags):
+    script, _, _ = make_run(tmp_path, name, "Pendulum-v1", hidden_size=16, **flags)
+    monkeypatch.setattr(jax.random, "uniform", lambda key, shape, *_, **__: jnp.full(shape, 0.5))  # the first voltages
+    export.main([str(tmp_path)])
+    session, act = onnxruntime.InferenceSession(tmp_path / "policies/latest.onnx"), script.load_policy(tmp_path)
+    shapes = {x.name: x.shape[1:] for x in session.get_inputs()}
+    assert ("reward" in shapes) == ("prev_action_reward" in flags)
+    memory, actions, expected = np.zeros((1, *shapes["memory"]), np.float32), [], []
+    for step, obs in enumerate(observations(40, 3)):
+        inputs = {"obs": obs[None], "memory": memory, "reward": obs[:1] * (step > 0)}
+        action, memory = session.run(["action", "next_memory"], {name: inputs[name] for name in shapes})
+        actions.append(action[0])
+        expected.append(act(obs, first=step == 0, reward=obs[0]))
+    assert len(np.unique(expected)) > 3
+    np.testing.assert_allclose(actions, expected, atol=1e-4)
+
+
+def test_a_mask_is_obeyed(tmp_path):
+    _, env, _ = make_run(tmp_path, "ppo_nnx", "toy_envs:masked", norm_obs=True)
+    obs, legal = observations(60, env.obs_size), np.random.default_rng(0).integers([2, 3], size=(60, 2))
+    obs[:, env.mask.start :][:, :5] = np.hstack([np.eye(2)[legal[:, 0]], np.eye(3)[legal[:, 1]]])
+    np.testing.assert_array_equal(exported(tmp_path, obs), legal)
 
 
 @pytest.mark.parametrize("env_id", ["CartPole-v1", "Pendulum-v1"])
 def test_a_mismatch_keeps_the_old_file(tmp_path, monkeypatch, env_id):
     make_run(tmp_path, "es_nnx", env_id)
     (output := tmp_path / "old.onnx").write_text("old")
-    monkeypatch.setitem(export.ELEMENTWISE, "tanh", "Softsign")
+    monkeypatch.setitem(onnx_graph.ELEMENTWISE, "tanh", "Softsign")
     with pytest.raises(ValueError, match="ONNX and JAX differ"):
         export.main([str(tmp_path), "--output", str(output)])
     assert output.read_text() == "old"
@@ -163,8 +183,8 @@ def test_a_tie_may_fall_either_way(monkeypatch):
             return None, jnp.stack([1e-7 * obs, 1e-7 * abs(obs) / 2], -1).argmax(-1)
 
     jax.tree_util.register_static(Tied)
-    monkeypatch.setitem(export.ELEMENTWISE, "abs", "Identity")  # these change many choices,
-    monkeypatch.setitem(export.ELEMENTWISE, "div", "Mul")  # but no score by more than 1e-6
+    monkeypatch.setitem(onnx_graph.ELEMENTWISE, "abs", "Identity")  # these change many choices,
+    monkeypatch.setitem(onnx_graph.ELEMENTWISE, "div", "Mul")  # but no score by more than 1e-6
     _, difference = export.to_onnx(SimpleNamespace(obs_size=1, choices=(2,), decode=lambda x: x[0]), Tied())
     assert 0 < difference < 1e-6
 

@@ -79,7 +79,7 @@ def test_a_run_logs_statistics_resumes_and_serves_every_tool(gradient_script, ca
 
 def test_ppo_learns_cartpole_on_the_host(one_gradient_script, optimised):
     one_gradient_script.main(
-        "--env-id gymnasium/CartPole-v1 --total-timesteps 3e4 --eval-episodes 0 --run-dir a".split()
+        ["--env-id", "gymnasium/CartPole-v1", "--total-timesteps", "3e4", "--eval-episodes", "0", "--run-dir", "a"]
     )
     assert read_run(Path("a")).final() > 120  # random play gets 22
 

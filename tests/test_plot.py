@@ -3,6 +3,7 @@
 import csv
 import json
 
+import estimates
 import numpy as np
 import plot
 import pytest
@@ -47,6 +48,42 @@ def test_interval_matches_scipy():
     np.testing.assert_allclose(plot.bootstrap(values), [values.mean(), *oracle.confidence_interval], rtol=0.02)
 
 
+def test_iqm_and_improvement_match_known_values_and_a_plain_bootstrap():
+    assert estimates.iqm([np.array([0, 1, 2, 3]), np.array([4, 6, 100, -50])]).value == 2.5
+    random = np.random.default_rng(0)
+    ours, theirs = ([random.integers(9, size=n) + shift for n in (6, 9)] for shift in (2, 0))
+    wins = lambda xs, ys: np.mean(
+        [scipy.stats.mannwhitneyu(x, y, axis=-1)[0] / x.shape[-1] ** 2 for x, y in zip(xs, ys, strict=True)], 0
+    )
+    again = lambda strata: [random.choice(x, (20_000, len(x))) for x in strata]
+    expected = [wins(ours, theirs), *np.percentile(wins(again(ours), again(theirs)), [2.5, 97.5])]
+    np.testing.assert_allclose(estimates.improvement(ours, theirs), expected, atol=0.02)
+    middles = np.sort(np.hstack(again([ours[0], ours[1] + 100])))[:, 3:-3].mean(1)
+    np.testing.assert_allclose(
+        estimates.iqm([ours[0], ours[1] + 100])[1:], np.percentile(middles, [2.5, 97.5]), atol=0.2
+    )
+
+
+def test_a_grid_on_two_environments_gives_ordered_evaluation_scores_and_comparisons(tmp_path, tables):
+    for env_id, scale in {"A": 1, "B": 100}.items():
+        for rate, score in {1e-3: 2, 1e-2: 1, 3e-4: 0}.items():
+            for seed in (1, 2):
+                run = write_run(tmp_path / f"runs/{env_id}/lr={rate}/seed-{seed}", [9], seed, env_id=env_id, lr=rate)
+                (run / "result.json").write_text(json.dumps({"eval/episodic_return": scale * (score + seed - 1)}))
+    found = tables(tmp_path / "runs", "--metric", "eval/episodic_return")
+    assert column(found["table"], "IQM") == [0.5, 2.5, 1.5, 50, 250, 150]
+    assert column(found["aggregate"], "normalised IQM") == pytest.approx([1 / 6, 5 / 6, 3 / 6])
+    assert [list(row.values())[:3] for row in found["improvement"]][0] == ["ppo lr=0.001", "ppo lr=0.01", "0.875"]
+    assert "| A | ppo lr=0.001 | 100 | 2 | 2.5 [2, 3] | 2.5 [2, 3] |" in (tmp_path / "out/table.md").read_text()
+    assert r"A & ppo lr=0.001 & 100 & 2 & 2.5 [2, 3] & 2.5 [2, 3] \\" in (tmp_path / "out/table.tex").read_text()
+
+
+def test_the_recorded_baseline_is_drawn_behind_a_run(tmp_path):
+    groups = plot.group_runs(plot.find_runs([write_run(tmp_path / "a", [1, 2])]))
+    baseline, _ = plot.plot_curves(groups, RETURN, "steps", 10, "ppo_nnx")[0].axes[0].lines
+    assert baseline.get_xdata()[-1] > 4e5 and baseline.get_ydata()[0] < 475 < baseline.get_ydata()[-1]
+
+
 def test_a_sweep_expands_to_one_group(tmp_path, tables, capsys):
     sweep = write_run(tmp_path / "sweep", [])
     first = write_run(sweep / "seed-1", [0, 10, 20])
@@ -56,7 +93,8 @@ def test_a_sweep_expands_to_one_group(tmp_path, tables, capsys):
     assert column(found["curves"], RETURN) == [1, 13, 25]  # the missing row is bridged, not taken as zero
     # A quarter of the resamples of two seeds hold one of them twice, so the interval is their range.
     assert (column(found["curves"], "low"), column(found["curves"], "high")) == ([0, 10, 20], [2, 16, 30])
-    assert [list(row.values()) for row in found["table"]] == [["CartPole-v1", "ppo", "300", "2", "25", "20", "30", ""]]
+    (row,) = found["table"]
+    assert list(row.values()) == ["CartPole-v1", "ppo", "300", "2", "25", "20", "30", "", "25", "20", "30"]
     assert capsys.readouterr().err == "" and "achievements" not in found
     assert (tmp_path / "out/curves.pdf").read_bytes().startswith(b"%PDF")
     with Image.open(tmp_path / "out/curves.png") as image:
@@ -84,10 +122,10 @@ def test_unfinished_and_mismatched_runs_are_flagged(tmp_path, tables, capsys):
         write_run(tmp_path / "empty", [None], seed=3, finished=False),
     )
     assert [(row["label"], row["notes"]) for row in found["table"]] == [
-        ("ppo gamma=0.99", "1 unfinished; lengths differ (2 to 4 updates)"),
         ("ppo gamma=0.9", "a seed is repeated"),
+        ("ppo gamma=0.99", "1 unfinished; lengths differ (2 to 4 updates)"),
     ]
-    assert column(found["curves"], RETURN) == [2, 2, 7, 7]  # the first stops where its shorter seed does
+    assert column(found["curves"], RETURN) == [7, 7, 2, 2]  # the second stops where its shorter seed does
     warnings = capsys.readouterr().err
     assert "cut is unfinished, at step 200" in warnings and "differ in gamma" in warnings
     assert f"empty has not logged {RETURN}" in warnings
@@ -124,6 +162,8 @@ def test_user_text_stays_text(tmp_path, tables):
     name = r"=1+1 $\nonsense{$"  # a formula, and mathtext that would not parse
     (row,) = tables(write_run(tmp_path / "a", [-5, -5], exp_name=name))["table"]
     assert (row["label"], row[f"final {RETURN}"]) == (f"'{name}", "-5")
+    assert r"=1+1 \$\textbackslash{}nonsense\{\$" in (tmp_path / "out/table.tex").read_text()
+    assert r"=1+1 \$\\nonsense{\$" in (tmp_path / "out/table.md").read_text()
     figure, _ = plot.plot_curves(
         plot.group_runs(plot.find_runs([write_run(tmp_path / "b", [1], exp_name="_hidden")])), RETURN, "steps", 10
     )

@@ -20,6 +20,10 @@ SIZES = {
     "Shoot": (28, 5),
     "BallPlacement": (21, 4),
     "Reach": (6, 2),
+    "GoToPoseReal": (24, 3),
+    "InterceptReal": (37, 4),
+    "ShootReal": (52, 5),
+    "BallPlacementReal": (37, 4),
 }
 KEEPER_ASIDE = Robot(Vec(4.35, -2.0), Vec(-1.0, 0.0))
 
@@ -65,7 +69,7 @@ def test_shapes_and_types(name):
     obs, after, reward, *_ = jax.eval_shape(env.step, KEYS[0], state, np.zeros(action_size), params)
     assert (obs.shape, obs.dtype, reward.dtype) == ((obs_size,), jnp.float32, jnp.float32)
     for a, b in zip(jax.tree.leaves(state), jax.tree.leaves(after), strict=True):
-        assert a.dtype == b.dtype and a.shape == b.shape == () and not a.weak_type and not b.weak_type
+        assert a.dtype == b.dtype and a.shape == b.shape and not a.weak_type and not b.weak_type
 
 
 def test_actions_are_in_si_units():
@@ -79,7 +83,7 @@ def test_starts_differ_and_are_legal(name):
     obs, state, *_ = compiled(name)
     assert len(np.unique(obs, axis=0)) == N
     assert not out_of_field(state.ball.pos).any() and not out_of_field(state.robot.pos).any()
-    assert name == "GoToPose" or (state.ball.pos - state.robot.pos).norm().min() > 0.15
+    assert name.startswith("GoToPose") or (state.ball.pos - state.robot.pos).norm().min() > 0.15
 
 
 @pytest.mark.parametrize(
@@ -273,7 +277,7 @@ def test_a_frame_shows_the_robot_where_it_is(name):
     rows, columns = np.nonzero((frame == render.AGENT).all(-1))
     seen = np.array([columns.mean() - 319.5, 219.5 - rows.mean()]) * 9.6 / 640
     np.testing.assert_allclose(seen, [state.robot.pos.x, state.robot.pos.y], atol=0.04)
-    assert (frame == render.BALL).all(-1).any() == (name != "GoToPose")
+    assert (frame == render.BALL).all(-1).any() != name.startswith("GoToPose")
 
 
 new_env, step_env = jit(jax.vmap(ssl_env.new_env)), jit(jax.vmap(ssl_env.step_env))

@@ -1,0 +1,69 @@
+"""The two ends of a model exported with --raw: from a tracker's frame, and to the league's command."""
+
+import json
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+import ssl_env
+from ssl_env import physics, tracking
+from ssl_env.geometry import Vec
+
+
+def observation(env: Any, inputs: dict[str, Array]) -> Array:
+    return tracking.features(env.source[0], inputs)
+
+
+def outputs(env: Any, inputs: dict[str, Array], action: Array) -> dict[str, Array]:
+    """All five values of the command, as the simulated robot would have obeyed them."""
+    task, params = env.source
+    sent = task.to_send(action, params)
+    command = physics.Command(**dict(zip(task.controls, sent, strict=True)))
+    vel = Vec(command.forward, command.left).capped(params.max_speed)
+    kick = jnp.where(command.kick >= physics.MIN_KICK, command.kick, 0.0)
+    result = {"command": jnp.array([vel.x, vel.y, command.angular, kick, command.dribbler], jnp.float32)}
+    if "recent_commands" in inputs:
+        result["next_recent_commands"] = jnp.concatenate([sent[None], inputs["recent_commands"][:-1]])
+    return result
+
+
+def trial_frames(env: Any, episodes: int = 16, steps: int = 32) -> dict[str, np.ndarray]:
+    """Frames of random play. They must give the observations that the task itself gives."""
+    task, params = env.source
+    if not isinstance(task, ssl_env.Task):
+        raise ValueError(f"--raw is for the tasks of ssl_env, and this run's is {env.id}")
+    if not isinstance(task, ssl_env.Real):  # these add their noise after the frame, and observe their true physics
+        params = params.replace(vision_noise=0.0, randomize=0.0)
+
+    def step(state: Any, key: Array) -> tuple[Any, tuple]:
+        obs, state, *_ = task.step_env(key, state, task.action_space(params).sample(key), params)
+        frame = ssl_env.raw_inputs(task, state)
+        return state, (frame, abs(obs - tracking.features(task, frame)).max())
+
+    def episode(key: Array) -> tuple:
+        return jax.lax.scan(step, task.reset_env(key, params)[1], jax.random.split(key, steps))[1]
+
+    frames, errors = jax.jit(jax.vmap(episode))(jax.random.split(jax.random.key(0), episodes))
+    if not np.quantile(errors, 0.98) < 1e-3:
+        raise ValueError(f"--raw cannot compute the features of {env.id} from {', '.join(frames)} and default physics")
+    return {name: np.reshape(x, (-1, *x.shape[2:])) for name, x in frames.items()}
+
+
+def metadata(env: Any, inputs: dict[str, Any]) -> dict[str, str]:
+    """Each value is JSON."""
+    task, params = env.source
+    units = {name: tracking.FIELDS[name] for name in task.tracked}
+    if "recent_commands" in inputs:
+        units["recent_commands"] = {name: tracking.COMMAND_UNITS[name] for name in task.controls}
+    limits = task.bounds(params)
+    described = {
+        "task": env.id,
+        "control_period": physics.CONTROL_DT,
+        "frame": "Origin at the centre spot, the goal under attack at +x, angles counter-clockwise, times in seconds",
+        "inputs": units,
+        "command": {name: {"unit": unit, "limits": limits[name]} for name, unit in tracking.COMMAND_UNITS.items()},
+    }
+    return {name: json.dumps(value) for name, value in described.items()}
