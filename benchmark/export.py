@@ -106,7 +106,7 @@ def trial_memories(function: Callable, trials: Arrays, size: int, episodes: int 
 
 def run(model: onnx.ModelProto, inputs: Arrays) -> Arrays:
     session = onnxruntime.InferenceSession(model.SerializeToString(), providers=["CPUExecutionProvider"])
-    results = session.run(None, {x.name: inputs[x.name] for x in model.graph.input})
+    results = session.run(None, {x.name: np.asarray(inputs[x.name]) for x in model.graph.input})
     return {x.name: result for x, result in zip(model.graph.output, results, strict=True)}
 
 

@@ -20,7 +20,7 @@ def observation(env: Any, inputs: dict[str, Array]) -> Array:
 def outputs(env: Any, inputs: dict[str, Array], action: Array) -> dict[str, Array]:
     """All five values of the command, as the simulated robot would have obeyed them."""
     task, params = env.source
-    sent = task.to_send(action, params)
+    sent = task.to_send(action, inputs, params)
     command = physics.Command(**dict(zip(task.controls, sent, strict=True)))
     vel = Vec(command.forward, command.left).capped(params.max_speed)
     kick = jnp.where(command.kick >= physics.MIN_KICK, command.kick, 0.0)

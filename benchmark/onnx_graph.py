@@ -17,7 +17,8 @@ ELEMENTWISE = {
 }
 REDUCTIONS = {"reduce_max": "ReduceMax", "reduce_min": "ReduceMin", "reduce_sum": "ReduceSum"}
 JOINS = {"concatenate", "stack"}
-MOVES = {*["broadcast_in_dim", "dynamic_slice", "gather", "reshape", "rev", "slice", "split", "squeeze", "tile", "transpose", "unstack"]}
+MOVES = {"broadcast_in_dim", "dynamic_slice", "reshape", "rev", "slice", "split", "squeeze", "transpose", "unstack"}
+MOVES |= {"gather", "tile"}
 CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr"}
 
 

@@ -141,8 +141,8 @@ class Task(environment.Environment):
         state = physics.strongly_typed(self._first_state(vision_key, state.replace(physics=constants), params))
         return self.observe(vision_key, state, None, params), state
 
-    def to_send(self, action: jax.Array, params: Params) -> jax.Array:
-        """The command for the robot, as a vector of `controls`."""
+    def to_send(self, action: jax.Array, inputs: Any, params: Params) -> jax.Array:
+        """The command for the robot, as a vector of `controls`. A Real task may consult its raw inputs."""
         bounds = self.bounds(params)
         return jnp.stack([jnp.clip(action[i], *bounds[name]) for i, name in enumerate(self.controls)])
 
@@ -154,7 +154,7 @@ class Task(environment.Environment):
 
     def _transition(self, key: jax.Array, state: State, action: jax.Array, params: Params) -> State:
         """Send a command, and let the robot obey the one that arrives."""
-        command, *pending = (*state.pending, self._command(action))
+        command, *pending = (*state.pending, self._command(self.to_send(action, None, params)))
         return self.advance(state, command, params).replace(pending=tuple(pending))
 
     def step_env(
@@ -163,7 +163,7 @@ class Task(environment.Environment):
         action = jnp.asarray(action, float)
         if action.shape != (self.num_actions,):
             raise ValueError(f"{self.name} takes an action {self.controls}, not one of shape {action.shape}")
-        after = self._transition(key, state, self.to_send(action, params), params)
+        after = self._transition(key, state, action, params)
         after = physics.strongly_typed(after.replace(time=state.time + 1))
         success = self.succeeded(after)
         failure = self.failed(after) & ~success

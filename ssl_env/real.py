@@ -68,7 +68,7 @@ class Real(Task):
     def _transition(self, key: jax.Array, state: Any, action: jax.Array, params: Any) -> RealState:
         loss_key, noise_key = jax.random.split(key)
         command_draw, frame_draw = jax.random.uniform(loss_key, (2,))
-        sent = jnp.concatenate([action[None], state.sent])
+        sent = jnp.concatenate([self.to_send(action, raw_inputs(self, state), params)[None], state.sent])
         obeyed = jnp.where(command_draw < params.lost_commands, state.obeyed, sent[state.delay])
         after = self.advance(state, self._command(obeyed), params)
         fresh = self._noisy_frame(noise_key, after, params)
@@ -116,23 +116,31 @@ def _kicks(robot: Robot, recent: jax.Array) -> list[Vec]:
     return [robot.vel + Vec(1.0, angle).unit().to_world(robot.facing) * MAX_KICK for angle in angles]
 
 
+def _margins(state: State, recent: jax.Array) -> jax.Array:
+    return jnp.stack([_shot_margin(state, kick) for kick in _kicks(state.robot, recent)])
+
+
 class ShootReal(Real, Shoot):
     """With a delay, a shot on the move is a gamble, and Shoot's reward teaches nothing else. This one pays for aim."""
 
     tracked = ("robot", "keeper", "ball")
     params_class = RealShootParams
 
-    def to_send(self, action: jax.Array, params: Params) -> jax.Array:
-        """A kick is all or nothing. Weak ones only lose the ball, and would teach a policy never to kick."""
-        command = super().to_send(action, params)
-        return jnp.where(np.array(self.controls) == "kick", MAX_KICK * (command > MAX_KICK / 2), command)
+    def to_send(self, action: jax.Array, inputs: Any, params: Params) -> jax.Array:
+        """The policy arms the kicker, which fires at full speed if the frame shows the shot on target.
+
+        Left to fire at will, a policy shoots at first touch, and never finds out that it can hold the ball and aim.
+        """
+        command = super().to_send(action, inputs, params)
+        on_target = _margins(tracking.believed(inputs), inputs["recent_commands"]).mean() > 0.2
+        return jnp.where(np.array(self.controls) == "kick", MAX_KICK * (command > MAX_KICK / 2) * on_target, command)
 
     def features(self, state: State) -> list[Scalar | Vec]:
         return super().features(state)[:-1]  # a tracker gives no dribble's length
 
     def command_features(self, state: State, recent: jax.Array) -> list:
         kicks = _kicks(state.robot, recent)
-        margins = jnp.stack([_shot_margin(state, kick) for kick in kicks])
+        margins = _margins(state, recent)
         usual = (kicks[1] + kicks[2]).unit()
         corners = [(GOAL + Vec(0.0, y) - state.ball.pos).unit() for y in (0.37, -0.37)]
         errors = [jnp.tanh(usual.cross(corner) / 0.15) for corner in corners]
@@ -141,7 +149,7 @@ class ShootReal(Real, Shoot):
     def potential(self, state: Any) -> Scalar:
         robot = state.robot
         ball = state.ball
-        aim = 1 + jnp.stack([_shot_margin(state, kick) for kick in _kicks(robot, state.sent)]).mean()
+        aim = 1 + _margins(state, state.sent).mean()
         at_hand = near((ball.pos - robot.seat).norm(), 0.1)
         off_line = jnp.abs((ball.pos - robot.pos).angle_to(GOAL - robot.pos))
         closer = 2.5 - jnp.maximum((GOAL - ball.pos).norm(), 1.4)

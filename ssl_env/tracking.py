@@ -52,11 +52,11 @@ def _robot(values: jax.Array) -> Robot:
     return Robot(Vec(x, y), direction(heading), Vec(vx, vy), turn_rate)
 
 
-def features(task: Any, frame: Frame) -> jax.Array:
-    """The task's observation. What the frame lacks counts as zero, and the physics as the default."""
+def believed(frame: Frame) -> State:
+    """The state that a frame shows. What it lacks counts as zero, and the physics as the default."""
     full = {name: jnp.zeros(len(values)) for name, values in FIELDS.items()} | frame
     ball = Ball(Vec(*full["ball"][:2]), Vec(*full["ball"][2:]))
-    state = State(
+    return State(
         time=0,
         world=World(tuple(_robot(frame[name]) for name in ("robot", "keeper") if name in frame), ball),
         target=Vec(*full["target"]),
@@ -65,6 +65,11 @@ def features(task: Any, frame: Frame) -> jax.Array:
         dribbling="dribble_length" in frame,
         dribble_start=ball.pos - Vec(full["dribble_length"][0], 0.0),
     )
+
+
+def features(task: Any, frame: Frame) -> jax.Array:
+    """The task's observation."""
+    state = believed(frame)
     found = task.features(state)
     if "recent_commands" in frame:
         found += task.command_features(state, frame["recent_commands"])

@@ -57,6 +57,17 @@ def test_losses_noise_and_physics_have_their_stated_sizes():
         ssl_env.make("ShootReal")[1].replace(lost_frames=2)
 
 
+@pytest.mark.parametrize(
+    ("aim", "turning", "kick", "sent"),
+    [(0.37, 0, 4, 6.5), (0.37, 0, 3, 0), (0, 0, 6, 0), (0.55, 0, 6, 0), (0.37, 4, 6, 0)],
+)
+def test_an_armed_kicker_fires_only_between_the_keeper_and_the_post(aim, turning, kick, sent):
+    task, params = ssl_env.make("ShootReal")
+    inputs = {"robot": [2.9, 0, math.atan2(aim, 1.5), 0, 0, 0], "keeper": [4.35, 0, 3, 0, 0, 0], "ball": [3, 0, 0, 0]}
+    inputs = {name: np.float32(x) for name, x in (inputs | {"recent_commands": [[0, 0, turning, 0, 1]] * 4}).items()}
+    assert task.to_send(np.float32([1, 0, 0, kick, 1]), inputs, params).tolist() == [1, 0, 0, sent, 1]
+
+
 def as_frame(inputs):
     return {
         name: dict(zip(tracking.FIELDS[name], x.tolist(), strict=True))
@@ -66,21 +77,23 @@ def as_frame(inputs):
 
 
 @pytest.mark.parametrize(
-    ("script", "name"),
+    ("file", "name"),
     [
         *(("ppo_nnx", name) for name in ("ShootReal", "InterceptReal", "BallPlacementReal", "Shoot")),
         ("ppo_trxl_nnx", "GoToPoseReal"),
     ],
 )
-def test_an_episode_driven_by_the_raw_model_matches_the_policys(tmp_path, script, name):
-    script, env, _ = make_run(tmp_path, script, f"ssl/{name}")
+def test_an_episode_driven_by_the_raw_model_matches_the_policys(tmp_path, file, name):
+    script, env, _ = make_run(tmp_path, file, f"ssl/{name}")
     export.main([str(tmp_path), "--raw"])
     skill, act, (task, params) = Skill(tmp_path / "policies/latest-raw.onnx"), script.load_policy(tmp_path), env.source
     step, frame = jax.jit(lambda *args: task.step_env(*args, params)), jax.jit(lambda x: ssl_env.raw_inputs(task, x))
+    to_send = jax.jit(lambda *args: task.to_send(*args, params))
     obs, state = task.reset(KEYS[0], params)
     for t in range(params.max_steps_in_episode):
-        command, wanted = skill.command(as_frame(frame(state)), 0.0), np.array(task.to_send(act(obs, t == 0), params))
-        obs, state, *_ = step(KEYS[t % 512], state, wanted)
+        command, action = skill.command(as_frame(frame(state)), 0.0), act(obs, t == 0)
+        wanted = np.array(to_send(action, frame(state)))
+        obs, state, *_ = step(KEYS[t % 512], state, action)
         wanted[:2] /= max(1, math.hypot(*wanted[:2]) / 3)
         wanted[3:4] *= (wanted[3:4] >= 1) | ("kick" not in task.controls)
         np.testing.assert_allclose([command[control] for control in task.controls], wanted, atol=5e-3)

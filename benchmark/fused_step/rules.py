@@ -256,7 +256,8 @@ def pad(out: Type, x: Array, fill: Array, padding_config: Sequence[tuple[int, in
     return Array(out.shape, cell if x.size else lambda i: fill.at())
 
 
-# ---- Indexing by computed values. XLA moves a window that is out of range back in, unless the mode says to drop it ----
+# ---- Indexing by computed values ----
+# XLA moves a window that is out of range back in, unless the mode says to drop it.
 
 
 def placed(start: Index, window: Sequence[int], shape: Sequence[int]) -> tuple[Index, Scalar]:
