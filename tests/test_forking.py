@@ -4,18 +4,25 @@ import re
 import shlex
 from pathlib import Path
 
+import pytest
 from common import load_script, read_run
-from helpers import ROOT, finish, launch
+from helpers import ROOT, finish, launch, weights
 
 PAGE = (ROOT / "docs/forking.md").read_text()
-LSTM, METRIC, DEBUG = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
+LSTM, DEBUG = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
+METRIC, *OTHERS = re.findall(r"```diff\n(.*?)```", PAGE, re.DOTALL)
 
 
-def fork(metric=""):
-    source = (ROOT / "ppo_trxl_nnx.py").read_text()
+def fork(*diffs):
+    """The LSTM, and these edits. All are made above the fold."""
+    source, *below = (ROOT / "ppo_trxl_nnx.py").read_text().partition("# ==== The fold")
     source, count = re.subn(r"(?ms)^class Memory\(.*?(?=^# ---- )", lambda _: LSTM + "\n\n", source)
     assert count == 1
-    Path("my_fork.py").write_text(source.replace('    metrics["steps"] =', metric + '    metrics["steps"] ='))
+    for hunk in [hunk.splitlines(keepends=True) for diff in diffs for hunk in diff.split("@@\n")]:
+        old, new = ("".join(line[1:] for line in hunk if line[0] != sign) for sign in "+-")
+        assert source.count(old) == 1, old
+        source = source.replace(old, new)
+    Path("my_fork.py").write_text("".join([source, *below]))
 
 
 def test_an_lstm_in_the_transformers_place_learns_memory_chain(optimised):
@@ -24,6 +31,21 @@ def test_an_lstm_in_the_transformers_place_learns_memory_chain(optimised):
     run = read_run(*Path("runs").iterdir())
     assert run.final() >= 0.95 and max(row["losses/first_log_ratio"] for row in run.rows) < 1e-4
     assert 0.9 / 32 < run.rows[-1]["charts/reward_mean"] < 1 / 25
+
+
+def test_the_other_edits_together_learn_and_evaluate_as_they_train():
+    fork(*OTHERS)
+    script = load_script("my_fork.py")
+    script.main(
+        "--env-id toy_envs:bounded --total-timesteps 6e4 --num-steps 32 --gamma 0.5 --learning-rate 3e-3 --run-dir run".split()
+    )
+    run = read_run(Path("run"))
+    first = run.rows[0]
+    assert run.final() > first["charts/episodic_return"] / 3
+    assert run.result["eval/episodic_return"] == pytest.approx(run.final(), rel=0.2)
+    assert run.final("losses/reconstruction_loss") < first["losses/reconstruction_loss"] / 3
+    assert max(row["losses/first_log_ratio"] for row in run.rows) < 1e-4
+    assert next(x for name, x in weights("run").items() if ".mean" in name).any()
 
 
 def test_an_update_runs_without_jit():
