@@ -157,8 +157,9 @@ PRESETS = {  # every row that matches --env-id applies, in this order
         --hidden-size 512 --num-layers 1 --activation relu --eval-episodes 16""",
     "ssl/*": f"{CONTROL} --total-timesteps 1e7",
     "ssl/*Real": "--num-envs 1024 --num-steps 16 --num-minibatches 16 --gae-lambda 0.9 --ent-coef 0.002",
+    "ssl/GoToPoseReal": "--total-timesteps 4e6",
     "ssl/InterceptReal": "--total-timesteps 4e6",
-    "ssl/ShootReal": "--total-timesteps 2.5e7 --gamma 0.995 --ent-coef 0",
+    "ssl/ShootReal": "--total-timesteps 1.2e7 --gamma 0.995 --ent-coef 0",
     "ssl/Shoot": "--ent-coef 0",  # it aims better without the bonus, which BallPlacement needs
     "craftax*": """--total-timesteps 1e9 --num-envs 1024 --num-steps 64 --num-minibatches 8 --learning-rate 2e-4
         --gae-lambda 0.8 --no-bootstrap-timeouts --max-grad-norm 1
