@@ -85,7 +85,7 @@ def trial_observations(env: Any, policy: Any, count: int = 512) -> np.ndarray:
     obs = random.standard_normal((count, env.obs_size)) * random.uniform(0, 1.5, (count, 1))
     if (stats := getattr(policy, "obs_stats", None)) is not None:
         obs[np.arange(0, count, 8), random.integers(env.obs_size, size=count // 8)] *= 30  # beyond the clip
-        obs = stats.mean + np.sqrt(stats.variance) * obs
+        obs = np.asarray(stats.mean) + np.sqrt(stats.variance) * obs
     if mask := getattr(env, "mask", None):
         legal = np.hstack([random.random((count, size)) < 0.5 for size in env.choices])
         legal[:, np.cumsum(env.choices) - 1] |= True
@@ -134,11 +134,7 @@ def trial_differences(env: Any, graph: Graph, model: onnx.ModelProto, trials: Ar
         elif difference.any() and graph.scores:  # rounding may settle a tie either way
             scores = run(graph.model({"scores": (graph.scores, np.float32)}), trials)["scores"]
             scores = scores.reshape(len(actual), len(env.choices), -1)
-            chosen = np.take_along_axis(
-                scores,
-                wanted[..., None],
-                -1,
-            )[..., 0]
+            chosen = np.take_along_axis(scores, wanted[..., None], -1)[..., 0]
             difference = np.where(difference > 0, scores.max(-1) - chosen, 0)
         found.append(difference.max(1))
     return np.max(found, axis=0)

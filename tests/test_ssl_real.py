@@ -97,6 +97,9 @@ def test_an_episode_driven_by_the_raw_model_matches_the_policys(tmp_path, file, 
         wanted[:2] /= max(1, math.hypot(*wanted[:2]) / 3)
         wanted[3:4] *= (wanted[3:4] >= 1) | ("kick" not in task.controls)
         np.testing.assert_allclose([command[control] for control in task.controls], wanted, atol=5e-3)
+        if "recent_commands" in skill.kept:  # an untrained network would amplify its own rounding through them
+            np.testing.assert_allclose(skill.kept["recent_commands"][0], state.sent, atol=5e-3)
+            skill.kept["recent_commands"] = np.array(state.sent[None])
 
 
 def test_the_example_mirrors_and_stops_and_the_model_describes_itself(tmp_path):
