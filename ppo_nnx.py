@@ -160,6 +160,7 @@ PRESETS = {  # every row that matches --env-id applies, in this order
     "ssl/GoToPoseReal": "--total-timesteps 4e6",
     "ssl/InterceptReal": "--total-timesteps 4e6",
     "ssl/ShootReal": "--total-timesteps 1.2e7 --gamma 0.995 --ent-coef 0",
+    "ssl/BallPlacementReal": "--total-timesteps 6e6",
     "ssl/Shoot": "--ent-coef 0",  # it aims better without the bonus, which BallPlacement needs
     "craftax*": """--total-timesteps 1e9 --num-envs 1024 --num-steps 64 --num-minibatches 8 --learning-rate 2e-4
         --gae-lambda 0.8 --no-bootstrap-timeouts --max-grad-norm 1

@@ -162,4 +162,12 @@ class ShootReal(Real, Shoot):
 
 
 class BallPlacementReal(Real, BallPlacement):
-    pass
+    def to_send(self, action: jax.Array, inputs: Any, params: Params) -> jax.Array:
+        """The dribbler stops while the frame shows the ball well inside the target.
+
+        Letting go takes many steps in a row with no grip at all, which a policy that has learned to hold never tries.
+        """
+        command = super().to_send(action, inputs, params)
+        state = tracking.believed(inputs)
+        arrived = (state.target - state.ball.pos).norm() < 0.12
+        return jnp.where((np.array(self.controls) == "dribbler") & arrived, 0.0, command)
