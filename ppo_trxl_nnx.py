@@ -748,14 +748,21 @@ def begin_rollout(env: Env, envs: Envs, num_steps: int, key: Array) -> Envs:
 def step_envs(env: Env, envs: Envs, action: Array, key: Array) -> tuple[Envs, Outcome]:
     step_keys, reset_keys = jax.random.split(key, (2, len(action)))
     stepped, outcome = jax.vmap(env.advance)(step_keys, envs._replace(pool=None), action)
+
+    def restart(rows: Envs) -> Envs:
+        fresh = jax.vmap(env.start)(reset_keys, rows.state)
+        return jax.vmap(optax.tree.where)(outcome.done, fresh._replace(tally=None), rows)
+
     rows = stepped._replace(tally=None)
     if pool := envs.pool:
         turn = (pool.used + jnp.cumsum(outcome.done) - 1) % len(pool.worlds.episode_return)
         rows = (env.replace_rows or replace_rows)(rows, pool.worlds, jnp.where(outcome.done, turn, -1))
         pool = pool._replace(used=pool.used + outcome.done.sum(dtype=jnp.int32))
     else:
-        fresh = jax.vmap(env.start)(reset_keys, rows.state)
-        rows = jax.vmap(optax.tree.where)(outcome.done, fresh._replace(tally=None), rows)
+        # A CPU skips the resets when no episode has ended. A GPU would have to wait for the host to decide that.
+        rows = jax.lax.platform_dependent(
+            rows, cpu=partial(jax.lax.cond, outcome.done.any(), restart, lambda rows: rows), default=restart
+        )
     return rows._replace(tally=stepped.tally, pool=pool), outcome._replace(final=stepped.timestep)
 
 

@@ -22,7 +22,8 @@ from common import hardware, load_script, run_tool
 from jax import Array
 from tqdm import trange
 
-DO = 5  # Craftax's action that strikes, mines, eats and opens
+# Craftax's actions that are drawn more often. 5 strikes, mines, eats and opens; planting and enchanting seldom succeed.
+FAVOURED = np.array([5, 5, 5, 5, 5, 5, 10, 36, 37], np.int32)
 
 
 def stage_craftax(key: Array, state: Any) -> Any:
@@ -39,6 +40,8 @@ def stage_craftax(key: Array, state: Any) -> Any:
     common = among(BlockType.GRASS, BlockType.PATH, BlockType.CRAFTING_TABLE, BlockType.FURNACE)
     common = jnp.where(draw(4) == 0, among(BlockType.ENCHANTMENT_TABLE_FIRE, BlockType.ENCHANTMENT_TABLE_ICE), common)
     blocks = jnp.where(draw(2, (3, 3)) == 0, draw(len(BlockType), (3, 3)), common)
+    treasure = among(BlockType.CHEST, BlockType.DIAMOND, BlockType.SAPPHIRE, BlockType.RUBY)
+    blocks = jnp.where(draw(6, (3, 3)) == 0, treasure, blocks)
     blocks = jnp.where((level == 8) & (draw(3) == 0), BlockType.NECROMANCER.value, blocks)
     most = {"pickaxe": 5, "sword": 5, "bow": 2, "armour": 3}
     purse = {name: draw(most.get(name, 12), x.shape) * (draw(4) > 0) for name, x in vars(state.inventory).items()}
@@ -100,11 +103,11 @@ def check(env: Any, target: Any, rows: int, steps: int, scene_steps: int, seed: 
     @jax.jit
     @jax.vmap
     def prepare(scene_key: Array, action_key: Array, start: Any, envs: Any, restart: Array) -> tuple[Any, Any, Array]:
-        action_key, strike_key = jax.random.split(action_key)
+        action_key, favour_key, choice_key = jax.random.split(action_key, 3)
         action = env.random_action(action_key)
         if staged:
             start = start._replace(state=env.typed(stage_craftax(scene_key, start.state)))
-            action = jnp.where(jax.random.bernoulli(strike_key, 0.3), DO, action)
+            action = jnp.where(jax.random.bernoulli(favour_key, 0.45), jax.random.choice(choice_key, FAVOURED), action)
         envs = optax.tree.where(restart, start, envs)
         return envs, jax.tree.map(jnp.copy, envs), action
 

@@ -75,7 +75,8 @@ def unflatten(memory: Array, first: Arrays) -> Arrays:
     """Zeros, which have an age of 0, stand for the first past."""
     leaves, structure = jax.tree.flatten(first)
     pieces = jnp.split(memory, np.cumsum([x.size for x in leaves])[:-1])
-    past = structure.unflatten(x.reshape(like.shape).astype(like.dtype) for x, like in zip(pieces, leaves, strict=True))
+    shaped = [x.reshape(like.shape).astype(like.dtype) for x, like in zip(pieces, leaves, strict=True)]
+    past = jax.tree.unflatten(structure, shaped)
     return jax.tree.map(partial(jnp.where, past["age"][0] == 0), first, past)
 
 

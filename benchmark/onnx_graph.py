@@ -133,7 +133,7 @@ class Graph:
             self.scores = x
             return cast(node("ArgMax", x.name, axis=int(params["axes"][0]) + 1, keepdims=0))
         if name == "dot_general":
-            return self.product(*inputs, axes=params["dimension_numbers"])
+            return self.product(inputs[0], inputs[1], params["dimension_numbers"])
         if name == "conv_general_dilated":
             return None if isinstance(inputs[1], Tensor) else self.convolution(x, np.asarray(inputs[1]), params, result)
         if name == "dynamic_slice":

@@ -76,7 +76,9 @@ def find_runs(paths: list[Path]) -> list[Run]:
 
 def settings(run: Run) -> dict[str, Any]:
     """What the runs of a group share. Each seed may start from a policy of its own."""
-    args = UNSET | {name: value for name, value in run.config["args"].items() if not BOOKKEEPING.fullmatch(name)}
+    args: dict[str, Any] = UNSET | {
+        name: value for name, value in run.config["args"].items() if not BOOKKEEPING.fullmatch(name)
+    }
     args = {name: value for name, value in args.items() if value is not None}
     env_kwargs = {f"env.{name}": value for name, value in args.pop("env_kwargs", {}).items()}
     return args | env_kwargs | {"init_from": bool(args.get("init_from"))}

@@ -35,9 +35,10 @@ def task_dir(task: Task, runs: Path) -> Path:
     return runs / (name if len(name) <= 220 else f"{name[:150]}-{zlib.crc32(name.encode()):08x}")  # a name's limit
 
 
-def commands(task: Task, runs: Path, seeds: int, sweep: bool) -> list[list[str]]:
+def commands(task: Task, runs: Path, seeds: int, sweep: bool, fused_step: str | None = None) -> list[list[str]]:
     """What trains a task, from the project's root. The score is from training, so nothing is evaluated."""
     flags = ["--env-id", task.env_id, *task.flags.split(), "--eval-episodes", "0"]
+    flags += ["--fused-step", fused_step] if fused_step else []
     if sweep:
         return [
             ["benchmark/sweep.py", task.script, "--seeds", str(seeds), *flags, "--run-dir", str(task_dir(task, runs))]
@@ -155,6 +156,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--seeds", type=int, default=3, help="run seeds 1 to this")
     parser.add_argument("--runs", type=user_path, default=Path("runs/reproduce"), help="where the runs are kept")
     parser.add_argument("--sweep", action="store_true", help="train a task's seeds in one process, with sweep.py")
+    parser.add_argument("--fused-step", choices=["auto", "on", "off"], help="passed to the scripts")
     parser.add_argument("--commands", action="store_true", help="print one command a line, and run nothing")
     parser.add_argument("--no-train", action="store_true", help="only report the runs that are there")
     parser.add_argument("--record", action="store_true", help="write benchmark/results/ and the docs' tables")
@@ -175,7 +177,7 @@ def main(argv: list[str] | None = None) -> None:
                 continue
             kept = folder.rename(f"{folder}.stale-{time.time_ns()}")
             print(f"The runs of {task.name} are of another version, so they are moved to {kept}", file=sys.stderr)
-        for command in commands(task, runs, options.seeds, options.sweep):
+        for command in commands(task, runs, options.seeds, options.sweep, options.fused_step):
             if options.commands:
                 print(shlex.join(["python", *command]))
             elif not options.no_train and not finished_runs(task, runs, options.seeds):

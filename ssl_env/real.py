@@ -15,8 +15,8 @@ from ssl_env.physics import CONTROL_DT, MAX_KICK, Robot
 from ssl_env.tasks import KEEPER_X, BallPlacement, GoToPose, Intercept, Shoot, ShootParams, fetch_potential, near
 
 RECENT = 4  # the commands that are observed, and the longest delay that an episode draws
-BODY_NOISE = np.float32([0.0013, 0.0013, 0.01, 0.03, 0.03, 0.1])
-NOISE = {"robot": BODY_NOISE, "keeper": BODY_NOISE, "ball": np.float32([0.0014, 0.0014, 0.05, 0.05])}
+BODY_NOISE = np.array([0.0013, 0.0013, 0.01, 0.03, 0.03, 0.1], np.float32)
+NOISE = {"robot": BODY_NOISE, "keeper": BODY_NOISE, "ball": np.array([0.0014, 0.0014, 0.05, 0.05], np.float32)}
 
 
 @struct.dataclass

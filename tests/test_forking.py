@@ -36,9 +36,8 @@ def test_an_lstm_in_the_transformers_place_learns_memory_chain(optimised):
 def test_the_other_edits_together_learn_and_evaluate_as_they_train():
     fork(*OTHERS)
     script = load_script("my_fork.py")
-    script.main(
-        "--env-id toy_envs:bounded --total-timesteps 6e4 --num-steps 32 --gamma 0.5 --learning-rate 3e-3 --run-dir run".split()
-    )
+    flags = "--total-timesteps 6e4 --num-steps 32 --gamma 0.5 --learning-rate 3e-3 --run-dir run"
+    script.main(["--env-id", "toy_envs:bounded", *flags.split()])
     run = read_run(Path("run"))
     first = run.rows[0]
     assert run.final() > first["charts/episodic_return"] / 3

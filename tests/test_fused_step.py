@@ -34,7 +34,7 @@ def test_an_environment_equals_its_own_step(one_script, env_id):
 def test_craftax_equals_its_own_step_at_every_action_floor_and_achievement(one_script):
     found = check_fused_step.check(one_script.make_env("craftax"), "warp", rows=32, steps=400, scene_steps=2)
     assert found.differing_steps == 0, found.differing_fields
-    assert (len(found.actions), len(found.floors), len(found.achievements)) == (43, 9, 67)
+    assert (found.actions, found.floors, found.achievements) == ({*range(43)}, {*range(9)}, {*range(67)})
 
 
 def walk(key, state, action):

@@ -41,8 +41,9 @@ def minigrid(name: str, pixels: bool = False, num_actions: int = 7, **options: A
 
 def atari(name: str, **options: Any) -> gymnasium.Env:
     """Four grey frames of 84 x 84, each action held for four (Machado et al. 2018). Rewards are not clipped."""
-    env = wrappers.AtariPreprocessing(gymnasium.make(name, **{"frameskip": 1} | options))
-    stacked = wrappers.FrameStackObservation(env, 4)
+    options.setdefault("frameskip", 1)
+    env = wrappers.AtariPreprocessing(gymnasium.make(name, **options))
+    stacked: gymnasium.Env = wrappers.FrameStackObservation(env, 4)
     space = spaces.Box(0, 255, (84, 84, 4), np.uint8)
     return wrappers.TransformObservation(stacked, lambda frames: np.moveaxis(frames, 0, -1), space)
 

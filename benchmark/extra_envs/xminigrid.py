@@ -42,5 +42,6 @@ class XMiniGrid(Adapter):
 
 def make(name: str, **options: Any) -> tuple[XMiniGrid, Any]:
     require_known(name, xminigrid.registered_environments())
+    settings: Any
     inner, settings = xminigrid.make(name, **options)
     return XMiniGrid(inner, settings), limit(settings.max_steps)

@@ -46,7 +46,7 @@ def run(closed: Any, inputs: Sequence[Array]) -> list[Array]:
     for equation in jaxpr.eqns:
         name = equation.primitive.name
         require(name in RULES, f"the operation {name}")
-        types = [type_of(var.aval) for var in equation.outvars] or [None]
+        types: list = [type_of(var.aval) for var in equation.outvars] or [None]
         result = RULES[name](types[0], *map(read, equation.invars), **equation.params)
         values.update(zip(equation.outvars, result if isinstance(result, list) else [result], strict=True))
     return [read(var) for var in jaxpr.outvars]

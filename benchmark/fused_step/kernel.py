@@ -39,7 +39,7 @@ def carried_over(args: tuple, result: Any) -> dict[int, int]:
     starts = lambda trees: itertools.accumulate((len(jax.tree.leaves(tree)) for tree in trees), initial=0)
     parts = result if type(result) is tuple else (result,)
     free = dict(zip(starts(args), map(form, args), strict=False))
-    pairs = {}
+    pairs: dict[int, int] = {}
     for first_output, part in zip(starts(parts), parts, strict=False):
         if (first := next((start for start, each in free.items() if each == form(part)), None)) is not None:
             pairs |= {first_output + k: first + k for k in range(len(free.pop(first)[1]))}

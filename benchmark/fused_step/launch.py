@@ -94,7 +94,7 @@ def cpu_target(source: str) -> str:
             raise RuntimeError(f"{compiler[0]} failed: {done.stderr[:2000]}")
 
     path = cached(CXX_FLAGS + source, ".so", build)
-    jax.ffi.register_ffi_target(path.stem, jax.ffi.pycapsule(ctypes.CDLL(path).handler), platform="cpu")
+    jax.ffi.register_ffi_target(path.stem, jax.ffi.pycapsule(ctypes.CDLL(str(path)).handler), platform="cpu")
     return path.stem
 
 
@@ -106,8 +106,8 @@ def to_ptx(source: str) -> str:
     if not found:
         raise RuntimeError("on a GPU the kernel needs NVRTC, which comes with jax[cuda12] or jax[cuda13]")
     for builtins in found[0].parent.glob("libnvrtc-builtins.so*"):
-        ctypes.CDLL(builtins)
-    nvrtc = ctypes.CDLL(found[0])
+        ctypes.CDLL(str(builtins))
+    nvrtc = ctypes.CDLL(str(found[0]))
     program = ctypes.c_void_p()
     size = ctypes.c_size_t()
     options = [b"--gpu-architecture=compute_75", b"--std=c++17", b"-w"]

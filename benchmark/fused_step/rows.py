@@ -27,7 +27,7 @@ def copy_kernel(arrays: Sequence[jax.Array]) -> Kernel:
 def replace_rows(tree: Any, fresh: Any, source: jax.Array, target: Target | None = None) -> Any:
     """Row i becomes row source[i] of `fresh`, unless that is negative. One past the end takes the last."""
     leaves, structure = jax.tree.flatten(tree)
-    new = structure.flatten_up_to(fresh)
+    new = jax.tree.leaves(jax.tree.map(lambda _, x: x, tree, fresh))
     if [(x.shape[1:], x.dtype) for x in leaves] != [(x.shape[1:], x.dtype) for x in new]:
         raise ValueError("the fresh rows must have the shapes and types of the old")
 
@@ -49,4 +49,4 @@ def replace_rows(tree: Any, fresh: Any, source: jax.Array, target: Target | None
 
     source = jnp.minimum(jnp.int32(source), len(new[0]) - 1)
     results = copy(source, [*map(unwrapped, leaves)], [*map(unwrapped, new)])
-    return structure.unflatten(map(wrapped, leaves, results))
+    return jax.tree.unflatten(structure, map(wrapped, leaves, results))

@@ -474,7 +474,7 @@ def dot_general(out: Type, x: Array, y: Array, dimension_numbers: Any, **_: Any)
 
 
 def threefry(key: Scalar, count: Scalar) -> Scalar:
-    require(jax.config.jax_threefry_partitionable, "random numbers with jax_threefry_partitionable off")
+    require(jax.config.values["jax_threefry_partitionable"], "random numbers with jax_threefry_partitionable off")
     return node("threefry", KEY, [key, convert(count, UINT)])
 
 

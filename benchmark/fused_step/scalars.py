@@ -121,7 +121,7 @@ def counter(size: int) -> Scalar:
     return node("variable", INT, data=size, span=(0, size - 1))
 
 
-COMPARISONS = {"eq": operator.eq, "lt": operator.lt, "le": operator.le}
+COMPARISONS: dict[str, Any] = {"eq": operator.eq, "lt": operator.lt, "le": operator.le}
 ARITHMETIC: dict[str, Any] = {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "max": max, "min": min}
 BITWISE = {"and": operator.and_, "or": operator.or_, "xor": operator.xor, "not": operator.invert}
 
@@ -130,7 +130,7 @@ def op(name: str, first: Scalar, *others: Scalar | int) -> Scalar:
     """An elementwise operation on scalars of one type."""
     args = (first, *(x if isinstance(x, Scalar) else const(x, first.dtype) for x in others))
     dtype = BOOL if name in COMPARISONS or name == "is_finite" else first.dtype
-    exact = COMPARISONS | BITWISE | ARITHMETIC
+    exact: dict[str, Any] = COMPARISONS | BITWISE | ARITHMETIC
     floating = first.dtype.kind == "f"
     if name in exact and all(x.op == "const" for x in args) and not (floating and name in ("max", "min")):
         with np.errstate(all="ignore"):
