@@ -39,8 +39,8 @@ EPISODIC = (  # the recipes of MarcoMeter/episodic-transformer-memory-ppo
 )
 MEMORY_S9 = "--total-timesteps 819200 --num-envs 16 --update-epochs 5 --trxl-memory-length 64"
 MYSTERY_PATH = "--total-timesteps 1e8 --num-envs 32 --update-epochs 3 --trxl-memory-length 96"
-MINATAR = {"Breakout": (28, "70"), "Asterix": (15, "18"), "Freeway": (58, "62"), "SpaceInvaders": (131, "190")}
-BRAX = {"ant": (5000, "7091"), "halfcheetah": (4000, "5137"), "hopper": (1400, "2504"), "humanoid": (5000, "8635")}
+MINATAR = {"Breakout": 28, "Asterix": 15, "Freeway": 58, "SpaceInvaders": 131}  # PPO's scores in gymnax's README
+BRAX = {"ant": 5000, "halfcheetah": 4000, "hopper": 1400, "humanoid": 5000}
 SSL = {"GoToPose": 0.95, "Intercept": 0.8, "Shoot": 0.8, "BallPlacement": 0.8}
 CARTPOLE = [
     Task(PPO, "CartPole-v1", at_least=475),
@@ -59,7 +59,7 @@ SUITES = {
         *(Task(ES, "CartPole-v1", f"--network {name}", 475, metric=CENTRE) for name in ("gru", "lstm", "snn")),
     ],
     "minatar": [
-        *(Task(PPO, f"{game}-MinAtar", "", mark, published=best) for game, (mark, best) in MINATAR.items()),
+        *(Task(PPO, f"{game}-MinAtar", "", mark, published=f"{mark} (gymnax)") for game, mark in MINATAR.items()),
         Task(IMPALA, "Breakout-MinAtar", at_least=20),
     ],
     "memory": [
@@ -87,7 +87,7 @@ SUITES = {
             950,
             metric=CENTRE,
         ),
-        *(Task(PPO, f"brax/{name}", "", mark, published=best) for name, (mark, best) in BRAX.items()),
+        *(Task(PPO, f"brax/{name}", "", mark) for name, mark in BRAX.items()),
         Task(IMPALA, "brax/ant"),
     ],
     "ssl": [
@@ -96,16 +96,16 @@ SUITES = {
     ],
     "ssl-real": [Task(PPO, f"ssl/{name}Real", at_least=0.85, metric=SUCCESS) for name in SSL],
     "gymnasium": [
-        Task(PPO, "gymnasium/CartPole-v1", "--num-envs 16 --num-steps 32", 475, published="490"),
-        Task(PPO, "gymnasium/Acrobot-v1", "--num-envs 16 --num-steps 32", -90, published="-86"),
+        Task(PPO, "gymnasium/CartPole-v1", "--num-envs 16 --num-steps 32", 475, published="490 (CleanRL)"),
+        Task(PPO, "gymnasium/Acrobot-v1", "--num-envs 16 --num-steps 32", -90, published="-86 (CleanRL)"),
         Task(PPO, "LunarLander-v3", at_least=200),
-        Task(PPO, "Hopper-v5", at_least=2000, published="2383"),
+        Task(PPO, "Hopper-v5", at_least=2000, published="2383 (CleanRL, v4)"),
         Task(TRXL, "MiniGrid-MemoryS7-v0", f"{CORRIDOR} {CORRIDOR_MEMORY}", at_least=0.9, metric=SUCCESS),
         Task(PPO, "MiniGrid-MemoryS7-v0", CORRIDOR, at_most=0.6, metric=SUCCESS),
     ],
     "gymnasium-pixels": [
         Task(TRXL, "MiniGrid-MemoryS9-v0", f"{NARROW_VIEW} pixels True {EPISODIC} {MEMORY_S9}", metric=SUCCESS),
-        Task(TRXL, "MysteryPath-Grid-v0", f"{EPISODIC} {MYSTERY_PATH}", published="0.97"),
+        Task(TRXL, "MysteryPath-Grid-v0", f"{EPISODIC} {MYSTERY_PATH}", published="0.97 (CleanRL)"),
         Task(PPO, "ALE/Breakout-v5"),
     ],
     "jax-suites": [
@@ -116,10 +116,10 @@ SUITES = {
         Task(PPO, "xminigrid/MiniGrid-DoorKey-5x5", "--total-timesteps 2e5 --num-envs 16", metric=SUCCESS),
     ],
     "brax-es": [Task(ES, "brax/humanoid", metric=CENTRE)],
-    "craftax-100m": [Task(TRXL, "craftax", "--stop-after-updates 763", at_least=16.4, published="17.6")],
+    "craftax-100m": [Task(TRXL, "craftax", "--stop-after-updates 763", at_least=16.4, published="17.6 (Reytuag)")],
     "craftax-1b": [
-        Task(TRXL, "craftax", published="41.5"),
-        Task(PPO, "craftax", published="26.9"),
+        Task(TRXL, "craftax", published="41.5 (Reytuag)"),
+        Task(PPO, "craftax", published="26.9 (Craftax paper)"),
         Task(IMPALA, "craftax"),
     ],
 }
