@@ -68,6 +68,14 @@ def test_an_armed_kicker_fires_only_between_the_keeper_and_the_post(aim, turning
     assert task.to_send(np.float32([1, 0, 0, kick, 1]), inputs, params).tolist() == [1, 0, 0, sent, 1]
 
 
+@pytest.mark.parametrize(("distance", "sent"), [(0.11, 0), (0.13, 1)])
+def test_the_dribbler_stops_with_the_ball_on_the_target(distance, sent):
+    task, params = ssl_env.make("BallPlacementReal")
+    inputs = {"robot": [0.9, 0, 0, 0, 0, 0], "ball": [1, 0, 0, 0], "target": [1, distance]}
+    inputs = {name: np.float32(x) for name, x in (inputs | {"recent_commands": np.zeros((4, 4))}).items()}
+    assert task.to_send(np.float32([1, 0, 2, 1]), inputs, params).tolist() == [1, 0, 2, sent]
+
+
 def as_frame(inputs):
     return {
         name: dict(zip(tracking.FIELDS[name], x.tolist(), strict=True))
