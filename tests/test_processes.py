@@ -21,7 +21,15 @@ def saved_updates():
     return max(int(path.stem) for path in Path("run/checkpoints").glob("*.npz"))
 
 
-def test_each_signal_saves_and_gives_its_status(one_script):
+@pytest.fixture
+def hang_ups_are_heard():
+    """If the tests run under nohup, what they start would ignore SIGHUP too. A handler is not inherited."""
+    before = signal.signal(signal.SIGHUP, lambda *_: None)
+    yield
+    signal.signal(signal.SIGHUP, before)
+
+
+def test_each_signal_saves_and_gives_its_status(one_script, hang_ups_are_heard):
     done = 0
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP):
         process = start(one_script, "", ENDLESS)
