@@ -1666,8 +1666,8 @@ def load(env: Env, path: Path, state: TrainState) -> tuple[TrainState, Progress]
     for name, like in leaves_by_name(state).items():
         if name in saved:
             x: Any = saved[name].view(like.dtype) if saved[name].dtype.kind == "V" else saved[name]  # as bfloat16 is
-            x = jax.random.wrap_key_data(x, impl=jax.random.key_impl(like)) if is_key(like) else x.astype(like.dtype)
-            saved[name] = jax.device_put(x, like.sharding)
+            x = jax.device_put(x if is_key(like) else x.astype(like.dtype), like.sharding)
+            saved[name] = jax.random.wrap_key_data(x, impl=jax.random.key_impl(like)) if is_key(like) else x
     return with_leaves(state, saved), Progress(**progress)
 
 
