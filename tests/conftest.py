@@ -2,6 +2,7 @@
 
 import gc
 import os
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,8 @@ os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(ROOT / ".pytest_cache" / 
 os.environ["XDG_CACHE_HOME"] = str(ROOT / ".pytest_cache")  # for built kernels
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.2"
 os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"  # tiny runs spend their time compiling; see `optimised`
+if version("jaxlib").startswith("0.10."):  # its older code generator, which 0.11 lacks, compiles in under half the time
+    os.environ["XLA_FLAGS"] = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
 
 import jax  # noqa: E402
 from common import load_script  # noqa: E402
