@@ -39,6 +39,7 @@ EPISODIC = (  # the recipes of MarcoMeter/episodic-transformer-memory-ppo
 )
 MEMORY_S9 = "--total-timesteps 819200 --num-envs 16 --update-epochs 5 --trxl-memory-length 64"
 MYSTERY_PATH = "--total-timesteps 1e8 --num-envs 32 --update-epochs 3 --trxl-memory-length 96"
+SMALL_BOARD = "--env-kwargs num_rows 6 num_cols 6"
 MINATAR = {"Breakout": 28, "Asterix": 15, "Freeway": 58, "SpaceInvaders": 131}  # PPO's scores in gymnax's README
 BRAX = {"ant": 5000, "halfcheetah": 4000, "hopper": 1400, "humanoid": 5000}
 SSL = {"GoToPose": 0.95, "Intercept": 0.8, "Shoot": 0.8, "BallPlacement": 0.8}
@@ -109,11 +110,11 @@ SUITES = {
         Task(PPO, "ALE/Breakout-v5"),
     ],
     "jax-suites": [
-        Task(PPO, "playground/CartpoleBalance", "--total-timesteps 1e6 --num-envs 128 --num-minibatches 8"),
-        Task(PPO, "pgx/2048", "--total-timesteps 1e6 --num-envs 64 --norm-reward --no-cnn --activation relu"),
-        Task(PPO, "jumanji/Snake-v1", "--env-kwargs num_rows 6 num_cols 6 --num-envs 32 --no-cnn --activation relu"),
-        Task(PPO, "navix/Navix-Empty-Random-6x6-v0", "--total-timesteps 2e5 --num-envs 16", metric=SUCCESS),
-        Task(PPO, "xminigrid/MiniGrid-DoorKey-5x5", "--total-timesteps 2e5 --num-envs 16", metric=SUCCESS),
+        Task(PPO, "playground/CartpoleBalance", "--total-timesteps 1024000 --num-envs 128 --num-minibatches 8", 900),
+        Task(PPO, "pgx/2048", "--total-timesteps 1e6 --num-envs 64 --norm-reward --no-cnn --activation relu", 3000),
+        Task(PPO, "jumanji/Snake-v1", f"{SMALL_BOARD} --num-envs 32 --no-cnn --activation relu", 20),
+        Task(PPO, "navix/Navix-Empty-Random-6x6-v0", "--total-timesteps 2e5 --num-envs 16", 0.95, metric=SUCCESS),
+        Task(PPO, "xminigrid/MiniGrid-DoorKey-5x5", "--total-timesteps 2e5 --num-envs 16", 0.95, metric=SUCCESS),
     ],
     "brax-es": [Task(ES, "brax/humanoid", metric=CENTRE)],
     "craftax-100m": [Task(TRXL, "craftax", "--stop-after-updates 763", at_least=16.4, published="17.6 (Reytuag)")],
