@@ -76,7 +76,7 @@ def compile_for_h100(script: Any, args: Any) -> Any:
     try:
         device = topologies.get_topology_desc("h100", "cuda", target_config=H100, topology="1x1x1").devices[0]
     except (RuntimeError, NotImplementedError) as error:
-        raise ValueError(f"--kernels needs jax[cuda13] 0.11 or newer, though no GPU: {error}") from error
+        raise ValueError(f"--kernels needs jax[cuda13] 0.11 or newer, and JAX_PLATFORMS=cpu: {error}") from error
     env.advance = fused_step.fuse(env.advance, "cuda") if fused else fused_step.unroll(env.advance)
     env.replace_rows = partial(fused_step.replace_rows, target="cuda") if fused else None
     on_device = lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=jax.sharding.SingleDeviceSharding(device))

@@ -2,7 +2,7 @@
 
     python benchmark/speed.py ppo_trxl_nnx --env-id craftax
     python benchmark/speed.py ppo_nnx --env-id Breakout-MinAtar --peer rejax --peer-python rejax-env/bin/python
-    python benchmark/speed.py ppo_trxl_nnx --env-id craftax --fused-step on --kernels
+    JAX_PLATFORMS=cpu python benchmark/speed.py ppo_trxl_nnx --env-id craftax --fused-step on --kernels
 
 Flags that this tool does not know go to the script. Rates leave compilation out.
 """
