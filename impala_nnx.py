@@ -189,6 +189,19 @@ LARGE_CNN = [(32, 8, 4), (64, 4, 2), (64, 3, 1)]  # from 36 pixels up (Mnih et a
 SMALL_CNN = [(16, 3, 1)]
 
 
+def convolve(images: Array, kernel: Array, strides: tuple[int, int], padding: Any, **options: Any) -> Array:
+    """On a CPU, as a matrix product: there the gradient of XLA's convolution is ten times slower inside a `scan`."""
+
+    def product() -> Array:
+        windows = np.lib.stride_tricks.sliding_window_view
+        rows = windows(np.arange(images.shape[1]), kernel.shape[0])[:: strides[0]]
+        columns = windows(np.arange(images.shape[2]), kernel.shape[1])[:: strides[1]]
+        return jnp.tensordot(images[:, rows[:, None, :, None], columns[:, None]], kernel, axes=3)
+
+    native = partial(jax.lax.conv_general_dilated, images, kernel, strides, padding, **options)
+    return jax.lax.platform_dependent(cpu=product if padding == "VALID" else native, default=native)
+
+
 class Features(nnx.Module):
     """The given parts of a flat observation as one vector, with a CNN on each image."""
 
@@ -196,7 +209,7 @@ class Features(nnx.Module):
         self.parts = tuple(parts)
         self.cnns = nnx.List[nnx.Sequential]()
         self.size = 0
-        conv = partial(nnx.Conv, padding="VALID", dtype=compute_dtype(args), rngs=rngs)
+        conv = partial(nnx.Conv, padding="VALID", conv_general_dilated=convolve, dtype=compute_dtype(args), rngs=rngs)
         for _, shape in parts:
             layers: list[Callable] = []
             if args.cnn and len(shape) == 3 and min(shape[:2]) >= 3:

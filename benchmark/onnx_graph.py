@@ -81,6 +81,8 @@ class Graph:
         varying = [isinstance(x, Tensor | Unknown) for x in inputs]
         if name in CALLS:
             return self.translate(equation.params[CALLS[name]], inputs)
+        if name == "cond" and equation.params.get("branches_platforms"):  # of `platform_dependent`: the default is last
+            return self.translate(equation.params["branches"][-1], inputs[1:])
         if not any(varying):
             return jax.tree.leaves(equation.primitive.bind(*inputs, **equation.params))
         if name == "select_n" and not varying[0] and len(choice := np.unique(inputs[0])) == 1:

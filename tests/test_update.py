@@ -9,6 +9,8 @@ import pytest
 from helpers import arrays, assert_trees_close, initial_state, jitter, kind, rows, tiny, train
 from numpy.testing import assert_allclose
 
+import ppo_nnx
+
 ENVS = {}  # shared by the scripts, so that each is traced once
 
 
@@ -157,3 +159,20 @@ def test_bfloat16_keeps_float32_weights_and_losses(gradient_script):
     state = jax.eval_shape(partial(gradient_script.init, args, env), jax.random.key(0))
     state, metrics = jax.eval_shape(partial(gradient_script.update, args, env), state)
     assert not any(x.dtype == jnp.bfloat16 for x in jax.tree.leaves((state, metrics)))
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_convolve_and_its_gradients_equal_xlas(seed):
+    random = np.random.default_rng(seed)
+    images = random.standard_normal((2, *random.integers(8, 14, 2), 3), np.float32)
+    kernel = random.standard_normal((*random.integers(1, 6, 2), 3, 4), np.float32)
+    window = {"strides": tuple(random.integers(1, 5, 2).tolist()), "padding": "VALID" if seed else "SAME"}
+
+    def results(convolve):
+        def loss(images, kernel):
+            features = convolve(images, kernel, *window.values(), dimension_numbers=("NHWC", "HWIO", "NHWC"))
+            return jnp.sin(features).sum(), features
+
+        return jax.jit(jax.grad(loss, argnums=(0, 1), has_aux=True))(images, kernel)
+
+    assert_trees_close(results(ppo_nnx.convolve), results(jax.lax.conv_general_dilated), 1e-4)
