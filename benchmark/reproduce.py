@@ -112,13 +112,15 @@ def table(tasks: list[Task], results: dict[str, Any]) -> str:
     rows = []
     for task in tasks:
         mark = f"≥ {task.at_least:g}" if task.at_least is not None else f"≤ {task.at_most:g}" if task.at_most else ""
-        measured = ["", "", ""]
+        measured = ["", ""]
+        source = ["", ""]
         if result := results.get(task.name):
             seeds = ", ".join("none" if score is None else f"{score:.4g}" for score in result["scores"])
-            measured = [f"{result['steps'] / 1e6:.3g}M", f"{mean_score(result):.4g} ({seeds})", result["hardware"]]
+            measured = [f"{result['steps'] / 1e6:.3g}M", f"{mean_score(result):.4g} ({seeds})"]
+            source = [result["hardware"], (result["commit"] or "")[:7]]
         name = f"`{task.name}`" + (" (success rate)" if task.metric.endswith("success_rate") else "")
-        rows.append([name, *measured[:2], mark, verdict(task, result), task.published, measured[2]])
-    return markdown_table(["Run", "Steps", "Score (seeds)", "Mark", "Verdict", "Published", "Hardware"], rows)
+        rows.append([name, *measured, mark, verdict(task, result), task.published, *source])
+    return markdown_table(["Run", "Steps", "Score (seeds)", "Mark", "Verdict", "Published", "Hardware", "Commit"], rows)
 
 
 def recorded(suite: str) -> dict[str, Any]:
