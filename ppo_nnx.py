@@ -1542,6 +1542,8 @@ class Log(contextlib.AbstractContextManager):
         except Exception as error:
             say(f"Warning: W&B has failed, and the run goes on without it: {error!r}")
             self.wandb = None
+            with contextlib.suppress(Exception, SystemExit):  # or else it fails again at exit, with a traceback
+                import_module("wandb").teardown()
 
     def write(self, row: dict[str, float], progress: Progress) -> None:
         self.file.write(json.dumps(row).encode() + b"\n")

@@ -7,6 +7,7 @@ import socket
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 from helpers import ROOT, assert_trees_close, finish, launch, rows, tiny_flags, train, wait_for_rows, weights
 
@@ -42,6 +43,21 @@ def test_each_signal_saves_and_gives_its_status(one_script, hang_ups_are_heard):
         assert len(rows("run")) == done
     train(one_script, "whole", f"--stop-after-updates {done}", ENDLESS)
     assert rows("run") == rows("whole")
+
+
+def test_a_signal_that_also_ends_wandbs_processes_is_a_clean_stop(one_script, monkeypatch):
+    for name in ("DATA", "CACHE", "CONFIG"):
+        monkeypatch.setenv(f"WANDB_{name}_DIR", str(Path.cwd()))
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    process = start(one_script, "--track", ENDLESS)
+    wait_for_rows(process, "run", 2)
+    children = psutil.Process(process.pid).children()
+    assert children
+    for each in (*children, process):
+        each.terminate()
+    output = finish(process, 128 + signal.SIGTERM)
+    assert f"Saved after update {saved_updates()}" in output and "Traceback" not in output
 
 
 @pytest.mark.parametrize(("number", "distributed"), [(signal.SIGINT, False), (signal.SIGTERM, True)])
