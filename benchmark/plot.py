@@ -203,6 +203,8 @@ def plot_curves(
             lines += axes.plot(x, mean, color=colour, marker="o" if len(x) == 1 else None)
             labels.append(label)
             axes.fill_between(x, low, high, color=colour, alpha=0.2, linewidth=0)
+            if len(x) == 1:  # a band would have no width
+                axes.vlines(x, low, high, color=colour, alpha=0.3, linewidth=8)
             table += [[env_id, group.label, len(group.runs), *row] for row in values.T]
         axes.set(title=env_id, xlabel=X_LABELS[axis], ylabel=metric)
         if axis == "steps":
