@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from fused_step.rules import RULES
-from fused_step.source import FROM_LIBM
+from fused_step.rules.elementwise import FROM_LIBM
 from jax import lax
 
 ROWS = 24
@@ -40,7 +40,7 @@ def assert_same(function, *batches, target="cpu"):
 
 
 def floats(random):
-    names = {*FROM_LIBM.split()} - {"atan2", "pow", "rint", "tan", "sin", "cos", "exp2"}
+    names = {*FROM_LIBM, "round"} - {"atan2", "pow", "rint", "tan", "sin", "cos", "exp2"}
     names |= {"abs", "sign", "neg", "is_finite", "rsqrt", "logistic", "square", "erf_inv"}
     pairs = ["add", "sub", "mul", "div", "rem", "max", "min", "atan2", "pow", "eq", "ne", "lt", "le", "gt", "ge"]
 
@@ -184,7 +184,7 @@ CASES = [floats, integers, moves, indexing, along_axes, control_flow, random_num
 
 
 @pytest.mark.parametrize("case", CASES)
-@pytest.mark.parametrize(("seed", "target"), [(0, "cpu"), (1, "warp")])
+@pytest.mark.parametrize(("seed", "target"), [(0, "vectors"), (1, "warp"), (2, "rows")])
 def test_rules_match_jax(case, seed, target, optimised):
     assert_same(*case(np.random.default_rng(seed)), target=target)
 

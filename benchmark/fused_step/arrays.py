@@ -1,6 +1,7 @@
 """An array is a function from an index to a scalar, so only the cells that are read are ever computed.
 
-Every index that is asked for is in bounds.
+A map is read in loops, by an index that is itself a scalar. A robot's arrays have another expression in each cell, and
+are `unrolled`: they are read one cell at a time. Every index that is asked for is in bounds.
 """
 
 from __future__ import annotations
@@ -12,62 +13,109 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fused_step.indices import Index, Position, clamp, equal, every, known, points, ravel, scope_of, unravel, within
+from fused_step.memory import Loop, Memory, Write, cells_for, fetch, loop_node
 from fused_step.scalars import (
     FALSE,
-    INT,
-    ZERO,
-    Index,
+    GRAPH,
     Scalar,
-    Unsupported,
-    clamp,
     const,
-    convert,
     counter,
-    every,
+    counters_in,
+    held_as,
     node,
     op,
-    ravel,
+    require,
+    scalar,
     select,
-    unravel,
-    within,
+    trips_of,
 )
 
-SMALL = 8  # an array of up to this many cells is held as scalars
+SMALL = 8  # an array of up to this many cells is always unrolled
+FEW = 16  # up to this many cells are written one by one, or chosen among without memory
+REUSE = 8  # an array that is asked for this many times its cells is computed once, into memory
 MAX_TABLE = 2**16
 
 
 class Origin(NamedTuple):
-    """The input that an array is a view of, so that only the cells that changed need to be written back."""
+    """The memory that an array is a view of, so that only the cells that changed need to be written back."""
 
-    input: int
-    place: Callable[[Index], Index]  # where each cell is in the input
+    memory: Memory
+    place: Callable[[Index], Index]  # where each cell is in that memory's array
     changed: tuple[Index, ...] = ()  # the places at which the two may differ
 
 
 class Array:
-    def __init__(self, shape: Sequence[int], cell: Callable[[Index], Scalar], origin: Origin | None = None):
+    def __init__(
+        self, shape: Sequence[int], cell: Callable[[Index], Scalar], origin: Origin | None = None, kind: str = "computed"
+    ):
         self.shape = tuple(shape)
         self.size = math.prod(shape)
         self.cell = cell
         self.origin = origin
+        self.kind = kind  # computed; or a view or memory, whose cells cost nothing
+        self.unrolled = self.size <= SMALL
         self.pieces: list[Array] = []  # if it is these, end to end
         self.cells: dict[tuple, Scalar] = {}
-        self.scalars = [cell(index) for index in points(shape)] if self.size <= SMALL else None
+        self.asked = 0  # cells, at indices that are not known
+        self.copy: Array | None = None  # in memory
+        if self.size <= SMALL:  # at once, so that the recursion through a long chain of them stays shallow
+            self.cells = {tuple(index): cell(index) for index in points(shape)}
 
     def at(self, index: Index = ()) -> Scalar:
         index = tuple(index)
-        if index not in self.cells:
-            self.cells[index] = pick(ravel(index, self.shape), self.scalars) if self.scalars else self.cell(index)
-        return self.cells[index]
+        found = self.cells.get(index)
+        if found is None:
+            found = self.somewhere(index) if Scalar in map(type, index) else self.cell(index)
+            self.cells[index] = found
+        return found
+
+    def somewhere(self, index: Index) -> Scalar:
+        """The cell at an index that holds scalars."""
+        if any(isinstance(k, Scalar) and k.op == "const" for k in index):
+            return self.at([known(k) for k in index])
+        if self.kind != "computed" and self.size > SMALL:
+            return self.cell(index)
+        counters = counters_in(scope_of(index))
+        unknown = [axis for axis, k in enumerate(index) if isinstance(k, Scalar)]
+        if self.unrolled and math.prod(self.shape[axis] for axis in unknown) <= (SMALL if counters else FEW):
+            axis = unknown[0]
+            return pick(index[axis], [self.at([*index[:axis], k, *index[axis + 1 :]]) for k in range(self.shape[axis])])
+        self.asked += math.prod(trips_of(each) for each in counters)
+        if self.unrolled or self.asked > REUSE * self.size:
+            return self.stored().at(index)
+        return self.cell(index)
+
+    def stored(self) -> Array:
+        """The same array, computed once into memory."""
+        if self.copy is None:
+            values = [self.at(index) for index in points(self.shape)] if self.unrolled else []
+            if values and all(x.op == "const" for x in values):
+                self.copy = table(np.array([x.data for x in values], values[0].dtype).reshape(self.shape))
+            else:
+                memory = Memory.holding(self.dtype, self.size)
+                writes = self.writes(memory)
+                spans: list[Any] = [cell.value.span for write in writes for cell in write.cells]
+                memory.span = (min(min(spans)), max(map(max, spans))) if all(spans) else None
+                self.copy = in_memory(memory, self.shape, self.dtype, loop_node(Loop(writes)))
+        return self.copy
+
+    @property
+    def dtype(self) -> np.dtype:
+        """Of its nodes."""
+        if not self.cells:
+            index = self.indices()[0]
+            self.cells[tuple(index)] = self.cell(index)
+        return next(iter(self.cells.values())).dtype
 
     def view(self, shape: Sequence[int], move: Callable[[Index], Index]) -> Array:
         """The array whose cell i is this one's cell move(i)."""
         origin = self.origin
         moved = origin._replace(place=lambda i: origin.place(move(i))) if origin else None
-        return Array(shape, lambda i: self.at(move(i)), moved)
+        return Array(shape, lambda i: self.at(move(i)), moved, kind="view")
 
     def window(self, start: Index, shape: Sequence[int]) -> Array:
-        return self.view(shape, lambda i: [op("add", first, k) for first, k in zip(start, i, strict=True)])
+        return self.view(shape, lambda i: [first + k for first, k in zip(start, i, strict=True)])
 
     def any_index(self) -> Index:
         """The index of a loop over all cells."""
@@ -75,15 +123,48 @@ class Array:
 
     def indices(self) -> list[Index]:
         """All cells, one by one or as a loop."""
-        return points(self.shape) if self.size <= 2 * SMALL else [self.any_index()]
+        return points(self.shape) if self.unrolled or self.size <= FEW else [self.any_index()]
+
+    def write(self, memory: Memory, index: Index, offset: Position = 0) -> Write:
+        value = self.cells.get(tuple(index)) or self.cell(index)
+        if not scope_of(index):
+            self.cells[tuple(index)] = value
+        counters = counters_in(scope_of(index))
+        return Write(memory, cells_for(ravel(index, self.shape) + offset, value), counters[0] if counters else None)
+
+    def writes(self, memory: Memory, offset: Position = 0) -> list[Write]:
+        """Those that put all of it into memory."""
+        if not self.pieces or self.unrolled:
+            return [self.write(memory, index, offset) for index in self.indices()]
+        writes = []
+        for piece in self.pieces:  # a loop to each piece saves asking at each cell which piece it is in
+            writes += piece.writes(memory, offset)
+            offset += piece.size
+        return writes
+
+    def changes(self, before: Array) -> list[Write]:
+        """The writes that turn an array in memory into this one."""
+        assert before.origin
+        memory = before.origin.memory
+        if self.origin and not self.unrolled and aligned(before, self):
+            writes = [
+                Write(memory, cells_for(ravel(index, self.shape), self.at(index)), *counters_in(scope_of(index))[:1])
+                for index in self.origin.changed
+            ]
+            return [write for write in writes if not is_there(write)]
+        writes = [write for write in self.writes(memory) if not is_there(write)]
+        memory.rewritten = sum(write.count for write in writes) == memory.size
+        return writes
 
 
-def points(shape: Sequence[int]) -> list[Index]:
-    return [tuple(map(const, index)) for index in np.ndindex(*shape)]
+def is_there(write: Write) -> bool:
+    return all(x.op == "fetch" and x.data is write.memory and x.args[0] is address for address, x, _ in write.cells)
 
 
-def pick(which: Scalar, cases: Sequence[Scalar]) -> Scalar:
+def pick(which: Position, cases: Sequence[Scalar]) -> Scalar:
     """cases[which], or the nearest if there is none."""
+    if not isinstance(which, Scalar):
+        return cases[clamp(which, 0, len(cases) - 1)]
     result = cases[-1]
     for number in reversed(range(len(cases) - 1)):
         result = select(op("le", which, number), cases[number], result)
@@ -91,63 +172,76 @@ def pick(which: Scalar, cases: Sequence[Scalar]) -> Scalar:
 
 
 def aligned(a: Array, b: Array) -> bool:
-    """Whether two arrays of one shape are the same view of the same input."""
-    if not (a.origin and b.origin and a.origin.input == b.origin.input and a.size):
+    """Whether two arrays of one shape are the same view of the same memory."""
+    if not (a.origin and b.origin and a.origin.memory is b.origin.memory and a.size):
         return False
-    return tuple(a.origin.place(a.any_index())) == tuple(b.origin.place(a.any_index()))
+    places = [tuple(map(known, origin.place(a.any_index()))) for origin in (a.origin, b.origin)]
+    return places[0] == places[1]
 
 
 def with_changes(origin: Origin, changed: Iterable[Index]) -> Origin:
     return origin._replace(changed=tuple(dict.fromkeys(map(tuple, [*origin.changed, *changed]))))
 
 
-def argument(number: int, shape: Sequence[int], dtype: np.dtype) -> Array:
-    return Array(shape, lambda i: node("load", dtype, [ravel(i, shape)], number), Origin(number, lambda i: i))
+def in_memory(memory: Memory, shape: Sequence[int], dtype: np.dtype, source: Scalar | None = None) -> Array:
+    may_change = source is None or source.op == "variable"
+    origin = Origin(memory, lambda i: i) if may_change else None
+    return Array(shape, lambda i: fetch(memory, ravel(i, shape), dtype, source), origin, kind="memory")
+
+
+def of_scalars(values: np.ndarray) -> Array:
+    """From a NumPy array of nodes."""
+    result = Array(values.shape, lambda i: values[tuple(i)])
+    result.unrolled = True
+    return result
+
+
+def scalars_of(x: Array) -> np.ndarray:
+    return np.array([x.at(index) for index in points(x.shape)], object).reshape(x.shape)
 
 
 def table(values: np.ndarray) -> Array:
     """A constant."""
-    data = values.tobytes()
-    uniform = data == data[: values.itemsize] * values.size
-    whole = values.size and np.isfinite(values).all() and (values == np.trunc(values.astype(float))).all()
-    span = (int(values.min()), int(values.max())) if whole else None
+    held = values.astype(held_as(values.dtype))
+    data = held.tobytes()
+    uniform = data == data[: held.itemsize] * held.size
+    whole = held.size and np.isfinite(held).all() and (held == np.trunc(held.astype(float))).all()
+    span = (int(held.min()), int(held.max())) if whole else None
 
     def cell(index: Index) -> Scalar:
-        flat = ZERO if uniform else ravel(index, values.shape)
-        if flat.op == "const":
-            return const(values.flat[flat.value], values.dtype)
-        if values.size > MAX_TABLE:
-            raise Unsupported(f"a constant of more than {MAX_TABLE:,} values")
-        return node("table", values.dtype, [flat], data, span)
+        flat = 0 if uniform else ravel(index, held.shape)
+        if not isinstance(flat, Scalar):
+            return const(held.flat[flat], held.dtype)
+        require(held.size <= MAX_TABLE, f"a constant of more than {MAX_TABLE:,} values")
+        return node("table", held.dtype, [flat], data, span)
 
-    return Array(values.shape, cell)
-
-
-def buffered(x: Array, how: str = "buffer") -> Array:
-    """An array computed once, by all lanes, into memory. With "cumsum" it is then summed there."""
-    each = x.at(x.any_index())
-    buffer = node(how, each.dtype, [each], x.size, closes=counter(x.size))
-    span = each.span if how == "buffer" else None
-    return Array(x.shape, lambda i: node("fetch", each.dtype, [buffer, ravel(i, x.shape)], span=span))
-
-
-def as_index(x: Scalar) -> Scalar:
-    return convert(op("min", x, 2**31 - 1) if x.bounds[1] >= 2**31 else x, INT)
+    return Array(held.shape, cell, kind="memory")
 
 
 def choose(which: Array, cases: Sequence[Array]) -> Array:
+    """`which` is one value, or has the cases' leading axes."""
+
     def cell(index: Index) -> Scalar:
-        choice = which.at(index if which.shape else ())
+        choice = which.at(index[: len(which.shape)])
         if choice.op == "const":
-            return cases[min(max(int(choice.value), 0), len(cases) - 1)].at(index)
+            return cases[clamp(choice.data, 0, len(cases) - 1)].at(index)
         scalars = [case.at(index) for case in cases]
         return select(choice, scalars[-1], scalars[0]) if choice.dtype == bool else pick(choice, scalars)
 
     first = cases[0]
-    if first.origin and all(aligned(first, case) for case in cases):
+    if all(case is first for case in cases):
+        return first
+    if first.origin and first.size > SMALL and all(aligned(first, case) for case in cases):
         changed = [place for case in cases if case.origin for place in case.origin.changed]
-        return Array(first.shape, cell, with_changes(first.origin, changed))
-    return Array(first.shape, cell)
+        return following(Array(first.shape, cell, with_changes(first.origin, changed)), cases)
+    return following(Array(first.shape, cell), cases)
+
+
+def following(result: Array, operands: Iterable[Array]) -> Array:
+    """What is mostly made of unrolled arrays is unrolled too."""
+    if result.kind != "memory" and 2 * sum(x.size for x in operands if x.unrolled) >= result.size:
+        result.unrolled = True
+    return result
 
 
 def concatenate(arrays: Sequence[Array], axis: int) -> Array:
@@ -155,56 +249,62 @@ def concatenate(arrays: Sequence[Array], axis: int) -> Array:
 
     def cell(index: Index) -> Scalar:
         result: Any = None
-        low, high = index[axis].bounds
+        position = index[axis]
+        low, high = position.bounds if isinstance(position, Scalar) else (position, position)
         for x, end in zip(arrays[::-1], ends[::-1], strict=True):
             start = end - x.shape[axis]
             if max(low, start) <= min(high, end - 1):
-                local = clamp(op("sub", index[axis], start), 0, x.shape[axis] - 1)
-                here = x.at([*index[:axis], local, *index[axis + 1 :]])
-                result = select(op("lt", index[axis], end), here, result) if result else here
+                here = x.at([*index[:axis], clamp(position - start, 0, x.shape[axis] - 1), *index[axis + 1 :]])
+                result = select(op("lt", position, end), here, result) if result else here
         return result
 
     joined = Array([*arrays[0].shape[:axis], ends[-1], *arrays[0].shape[axis + 1 :]], cell)
     joined.pieces = list(arrays) if axis == 0 else []
-    return joined
+    return following(joined, arrays)
 
 
 def stack(arrays: Sequence[Array], axis: int) -> Array:
     shape = [*arrays[0].shape[:axis], 1, *arrays[0].shape[axis:]]
-    return concatenate([x.view(shape, lambda i: [*i[:axis], *i[axis + 1 :]]) for x in arrays], axis)
+    return concatenate([following(x.view(shape, lambda i: [*i[:axis], *i[axis + 1 :]]), [x]) for x in arrays], axis)
 
 
-def take(x: Array, axis: int, position: int) -> Array:
-    return x.view(x.shape[:axis] + x.shape[axis + 1 :], lambda i: [*i[:axis], const(position), *i[axis:]])
+def take(x: Array, axis: int, position: Position) -> Array:
+    return following(x.view(x.shape[:axis] + x.shape[axis + 1 :], lambda i: [*i[:axis], position, *i[axis:]]), [x])
 
 
-def overwrite(x: Array, enabled: Scalar, start: Index, update: Array, merge: str | None = None) -> Array:
-    """x with a window of the same rank replaced, or merged with by this operation. The window is in bounds."""
+def overwrite(x: Array, enabled: Scalar, start: Index, update: Array, merge: Callable | None = None) -> Array:
+    """x with a window of the same rank replaced, or merged with by this function. The window is in bounds."""
     thin = [axis for axis, size in enumerate(update.shape) if size == 1]
 
     def cell(index: Index) -> Scalar:
+        for k, first, size in zip(index, start, update.shape, strict=True):
+            if type(k) is type(first) is int and not first <= k < first + size:
+                return x.at(index)
         # What does not change in a loop is folded into a target, which leaves one comparison inside it.
-        moving = [axis for axis in thin if index[axis].scope]
-        hit = every([enabled, *(op("eq", index[axis], start[axis]) for axis in thin if axis not in moving)])
+        moving = [axis for axis in thin if scope_of([index[axis]]) & GRAPH.counters]
+        hit = every([enabled, *(equal(index[axis], start[axis]) for axis in thin if axis not in moving)])
         if moving:
             sizes = [x.shape[axis] for axis in moving]
-            target = select(hit, ravel([start[axis] for axis in moving], sizes), const(-1))
-            hit = op("eq", ravel([index[axis] for axis in moving], sizes), target)
+            target = select(hit, scalar(ravel([start[axis] for axis in moving], sizes)), const(-1))
+            hit = equal(ravel([index[axis] for axis in moving], sizes), target)
         local = []
         for k, first, size, whole in zip(index, start, update.shape, x.shape, strict=True):
-            offset = op("sub", k, first)
-            hit = op("and", hit, within(offset, 0, size - 1)) if 1 < size < whole else hit
-            local.append(k if size == whole else clamp(offset, 0, size - 1))
+            if 1 < size < whole:
+                hit &= within(k - first, 0, size - 1)
+            local.append(k if size == whole else clamp(k - first, 0, size - 1))
         if hit is FALSE:
             return x.at(index)
-        new = update.at(local)
-        return select(hit, op(merge, x.at(index), new) if merge else new, x.at(index))
+        new = merge(x.at(index), update.at(local)) if merge else update.at(local)
+        return new if hit.op == "const" else select(hit, new, x.at(index))
 
     if not update.size:
         return x
+    if not x.origin or x.size <= SMALL:
+        return following(Array(x.shape, cell), [x, update])
     window = x.window(start, update.shape)
-    if not (x.origin and window.origin):
-        return Array(x.shape, cell)
+    assert window.origin
     if update.origin and not merge and aligned(window, update):
-        return Array(x.shape, cell, with_changes(x.origin, update.origin.changed))
-    return Array(x.shape, cell, with_changes(x.origin, map(window.origin.place, window.indices())))
+        changed: Iterable[Index] = update.origin.changed
+    else:
+        changed = map(window.origin.place, window.indices())
+    return following(Array(x.shape, cell, with_changes(x.origin, changed)), [x])

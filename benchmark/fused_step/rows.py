@@ -7,21 +7,24 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from fused_step.emitters import cuda
+from fused_step.emitters.text import Source
 from fused_step.kernel import unwrapped, wrapped
-from fused_step.launch import Kernel, Target, default_target, launch
+from fused_step.launch import Target, default_target, launch
 
 
-def copy_kernel(arrays: Sequence[jax.Array]) -> Kernel:
+def copy_kernel(arrays: Sequence[jax.Array], target: Target) -> Source:
     """The buffers are the sources, then the old arrays, the fresh ones, and the results in the old ones' memory."""
-    lines = ["const long long source = ((int*)buffer1)[row];", "if (source < 0) return;"]
+    lines = ["const long long source = ((int*)buffer2)[row];"]
     for number, x in enumerate(arrays):
         size = math.prod(x.shape[1:]) * x.dtype.itemsize
         unit = math.gcd(size, 8)
         c_type = {1: "char", 2: "short", 4: "int", 8: "long long"}[unit]
-        fresh = f"(({c_type}*)buffer{2 + len(arrays) + number})[source * {size // unit} + i]"
-        result = f"(({c_type}*)buffer{2 + 2 * len(arrays) + number})[row * {size // unit} + i]"
+        fresh = f"(({c_type}*)buffer{3 + len(arrays) + number})[source * {size // unit} + i]"
+        result = f"(({c_type}*)buffer{3 + 2 * len(arrays) + number})[row * {size // unit} + i]"
         lines.append(f"FOR_EACH(i, {size // unit}) {result} = {fresh};")
-    return Kernel("\n".join(lines), lanes=1024)
+    lanes = {"cuda": 1024, "warp": cuda.WARP}.get(target, 1)
+    return Source(cuda.kernel(lines, lanes, 3 + 3 * len(arrays), on_gpu=target == "cuda"), lanes)
 
 
 def replace_rows(tree: Any, fresh: Any, source: jax.Array, target: Target | None = None) -> Any:
@@ -35,9 +38,8 @@ def replace_rows(tree: Any, fresh: Any, source: jax.Array, target: Target | None
     def copy(source: jax.Array, old: list[jax.Array], new: list[jax.Array]) -> list[jax.Array]:
         results = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in old]
         in_place = {number: 1 + number for number in range(len(old))}
-        return list(
-            launch(copy_kernel(old), target or default_target(), len(source), [source, *old, *new], results, in_place)
-        )
+        chosen = target or default_target()
+        return list(launch(copy_kernel(old, chosen), chosen, source >= 0, [source, *old, *new], results, in_place))
 
     @copy.def_vmap
     def copy_batches(size: int, batched: list, *args: Any) -> tuple[list[jax.Array], list[bool]]:

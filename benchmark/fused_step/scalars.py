@@ -1,22 +1,24 @@
-"""One graph of scalar expressions. Equal ones are one node, and constants and ranges are folded as it grows."""
+"""One graph of scalar expressions. Equal ones are one node, and constants and ranges are folded as it grows.
+
+A node is a bool, an int32, a uint32 or a float32. Narrower types are these with a range, and a key is two words.
+"""
 
 from __future__ import annotations
 
 import contextlib
-import math
 import operator
 import sys
 import threading
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from functools import cache, reduce
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 import numpy as np
 
 BOOL, INT, UINT, FLOAT, HALF = map(np.dtype, ["bool", "int32", "uint32", "float32", "float16"])
 KEY = np.dtype("uint64")  # both words of a random key
-MAX_NODES = 400_000
+MAX_NODES = 1_000_000
 Span = tuple[int, int]
 
 
@@ -24,42 +26,85 @@ class Unsupported(NotImplementedError):
     """The step does something that the kernel could not do exactly as JAX does."""
 
 
-@dataclass(frozen=True, eq=False, repr=False, slots=True)
+def require(condition: Any, what: str) -> None:
+    if not condition:
+        raise Unsupported(what)
+
+
+@dataclass(eq=False, repr=False, slots=True)
 class Scalar:
     op: str
     dtype: np.dtype
     args: tuple[Scalar, ...]
     data: Any
-    scope: Scalar | None  # the variable of the one loop in which it changes
     span: Span | None  # if set, it is a whole number in this range
+    number: int = sys.maxsize  # in the order of making; constants come last
+    scope: int = 0  # a bit for each loop variable that it changes with
+    varies: bool = False  # between rows
 
     @property
     def bounds(self) -> Span:
         return self.span or limits(self.dtype)
 
-    @property
-    def value(self) -> Any:
-        """Of a constant."""
-        return np.frombuffer(self.data, self.dtype)[0]
+    def __add__(self, other: Scalar | float) -> Scalar:
+        return op("add", self, other)
+
+    def __sub__(self, other: Scalar | float) -> Scalar:
+        return op("sub", self, other)
+
+    def __rsub__(self, other: float) -> Scalar:
+        return op("sub", const(other, self.dtype), self)
+
+    def __mul__(self, other: Scalar | float) -> Scalar:
+        return op("mul", self, other)
+
+    def __neg__(self) -> Scalar:
+        return op("neg", self)
+
+    def __floordiv__(self, other: int) -> Scalar:
+        """Of an index, which is never negative."""
+        return op("div", self, other)
+
+    def __mod__(self, other: int) -> Scalar:
+        return op("rem", self, other)
+
+    def __and__(self, other: Scalar | int) -> Scalar:
+        return op("and", self, other)
+
+    def __or__(self, other: Scalar | int) -> Scalar:
+        return op("or", self, other)
+
+    def __invert__(self) -> Scalar:
+        return op("not", self)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
 
 
-Index = Sequence[Scalar]
-NODES: dict[tuple, Scalar] = {}
-FLAT_INDICES: dict[tuple, Scalar] = {}  # what each index was unravelled from
+@dataclass
+class Graph:
+    platform: str = "cpu"  # for which `platform_dependent` chooses
+    nodes: dict[tuple, Scalar] = field(default_factory=dict)
+    variables: list[Scalar] = field(default_factory=list)  # by their bit in a scope
+    counters: int = 0  # the bits of those that count through an array's cells
+    flat_indices: dict[tuple, Scalar] = field(default_factory=dict)  # what each index was unravelled from
+
+
+GRAPH = Graph()
 LOCK = threading.RLock()
 
 
 @contextlib.contextmanager
-def new_graph() -> Iterator[None]:
-    with LOCK:
+def new_graph(platform: str) -> Iterator[None]:
+    with LOCK, np.errstate(all="ignore"):
         depth = sys.getrecursionlimit()
-        sys.setrecursionlimit(max(depth, 50_000))  # reading a cell goes back through every operation on its array
+        sys.setrecursionlimit(max(depth, 100_000))  # reading a cell goes back through every operation on its array
+        GRAPH.platform = platform
         try:
             yield
         finally:
             sys.setrecursionlimit(depth)
-            NODES.clear()
-            FLAT_INDICES.clear()
+            vars(GRAPH).update(vars(Graph()))
 
 
 @cache
@@ -70,79 +115,139 @@ def limits(dtype: np.dtype) -> Span:
     return (0, 1) if dtype == BOOL else (-2048, 2048)
 
 
+@cache
+def held_as(dtype: np.dtype) -> np.dtype:
+    """The type of the nodes that hold values of this type."""
+    if dtype in (BOOL, UINT, KEY):
+        return dtype
+    return FLOAT if dtype.kind == "f" else INT
+
+
 def fitting(span: Span | None, dtype: np.dtype) -> Span | None:
+    if span is None:
+        return None
     low, high = limits(dtype)
-    return span if span and low <= span[0] and span[1] <= high else None
+    return span if low <= span[0] and span[1] <= high else None
 
 
 def node(
-    op: str,
-    dtype: np.dtype,
-    args: Iterable[Scalar] = (),
-    data: Any = None,
-    span: Span | None = None,
-    closes: Scalar | None = None,
+    name: str, dtype: np.dtype, args: Iterable[Scalar] = (), data: Any = None, span: Span | None = None, closes: int = 0
 ) -> Scalar:
-    """`closes` is the variable of the loop that this node runs."""
+    """`closes` is the scope of the loops that this node runs."""
     args = tuple(args)
-    key = (op, dtype, args, data)
-    if key not in NODES:
-        scopes = {arg.scope for arg in args} - {None, closes}
-        if len(scopes) > (closes is None):
-            raise Unsupported("a loop, a long sum or a large slice that depends on a while loop around it")
-        if len(NODES) > MAX_NODES:
+    key = (name, dtype, args, data)
+    found = GRAPH.nodes.get(key)
+    if found is None:
+        if len(GRAPH.nodes) > MAX_NODES:
             raise Unsupported(f"more than {MAX_NODES:,} scalar operations")
-        NODES[key] = Scalar(op, dtype, args, data, next(iter(scopes), None), fitting(span, dtype))
-        if op == "variable":
-            object.__setattr__(NODES[key], "scope", NODES[key])
-    return NODES[key]
+        scope = 0
+        varies = name == "fetch"
+        for arg in args:
+            scope |= arg.scope
+            varies |= arg.varies
+        found = Scalar(name, dtype, args, data, fitting(span, dtype), len(GRAPH.nodes), scope & ~closes, varies)
+        GRAPH.nodes[key] = found
+    return found
 
 
 @cache
-def interned(data: bytes, dtype: np.dtype) -> Scalar:
-    value = np.frombuffer(data, dtype)[0]
-    whole = np.isfinite(value) and value == int(value)
-    return Scalar("const", dtype, (), data, None, fitting((int(value), int(value)), dtype) if whole else None)
+def interned(value: int | bytes, dtype: np.dtype) -> Scalar:
+    if isinstance(value, int):
+        return Scalar("const", dtype, (), value, (value, value))
+    number = np.frombuffer(value, FLOAT)[0]
+    span = (int(number), int(number)) if number.is_integer() else None
+    return Scalar("const", FLOAT, (), number, fitting(span, FLOAT))
 
 
 def const(value: Any, dtype: np.dtype = INT) -> Scalar:
-    with np.errstate(all="ignore"):
-        return interned(np.asarray(value).astype(dtype).tobytes(), dtype)
+    """Its `data` is a Python integer, or a float32."""
+    if dtype.kind == "f":
+        return interned(np.float32(dtype.type(value)).tobytes(), FLOAT)
+    if dtype.kind == "b":
+        return interned(int(bool(value)), BOOL)
+    low, high = limits(dtype)
+    return interned((int(value) - low) % (high - low + 1) + low, held_as(dtype))
 
 
 TRUE = const(True, BOOL)
 FALSE = const(False, BOOL)
 ZERO = const(0)
-ONE = const(1)
 
 
-def counter(size: int) -> Scalar:
-    """The variable of a loop over 0 to size - 1, which the lanes share between them."""
-    return node("variable", INT, data=size, span=(0, size - 1))
+def scalar(x: Scalar | int) -> Scalar:
+    return x if isinstance(x, Scalar) else const(x)
 
+
+# ---- Loop variables ----
+
+
+def variable(trips: int | None, name: Any) -> Scalar:
+    """It counts from 0 to trips - 1, or until its loop ends."""
+    made = node("variable", INT, data=(trips, name), span=(0, trips - 1) if trips else None)
+    if not made.scope:
+        made.scope = 1 << len(GRAPH.variables)
+        GRAPH.variables.append(made)
+    return made
+
+
+def counter(trips: int, depth: int = 0) -> Scalar:
+    """The variable of a loop over cells, inside `depth` others. Such loops share it, and so their expressions."""
+    made = variable(trips, depth)
+    GRAPH.counters |= made.scope
+    return made
+
+
+def counters_in(scope: int) -> list[Scalar]:
+    scope &= GRAPH.counters
+    return [each for each in GRAPH.variables if each.scope & scope] if scope else []
+
+
+def trips_of(loop_variable: Scalar) -> int:
+    """Or 0, if only the loop's condition ends it."""
+    return loop_variable.data[0] or 0
+
+
+# ---- Operations ----
 
 COMPARISONS: dict[str, Any] = {"eq": operator.eq, "lt": operator.lt, "le": operator.le}
 ARITHMETIC: dict[str, Any] = {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "max": max, "min": min}
-BITWISE = {"and": operator.and_, "or": operator.or_, "xor": operator.xor, "not": operator.invert}
+ON_INTEGERS: dict[str, Any] = COMPARISONS | ARITHMETIC
+ON_INTEGERS |= {"and": operator.and_, "or": operator.or_, "xor": operator.xor, "not": operator.invert}
+ON_INTEGERS |= {"neg": operator.neg, "shl": operator.lshift, "shr": operator.rshift}
+ON_INTEGERS |= {"div": lambda a, b: int(a / b), "rem": lambda a, b: a - b * int(a / b)}
+ON_FLOATS: dict[str, Any] = COMPARISONS | {"add": operator.add, "sub": operator.sub, "mul": operator.mul}
+ON_FLOATS |= {"div": operator.truediv, "neg": operator.neg, "fabs": abs, "sqrt": np.sqrt, "sin": np.sin, "cos": np.cos}
+COMMUTATIVE = {"add", "mul", "max", "min", "eq", "and", "or", "xor"}
 
 
-def op(name: str, first: Scalar, *others: Scalar | int) -> Scalar:
-    """An elementwise operation on scalars of one type."""
-    args = (first, *(x if isinstance(x, Scalar) else const(x, first.dtype) for x in others))
-    dtype = BOOL if name in COMPARISONS or name == "is_finite" else first.dtype
-    exact: dict[str, Any] = COMPARISONS | BITWISE | ARITHMETIC
-    floating = first.dtype.kind == "f"
-    if name in exact and all(x.op == "const" for x in args) and not (floating and name in ("max", "min")):
-        with np.errstate(all="ignore"):
-            return const(exact[name](*(x.value for x in args)), dtype)
-    known = len(args) == 2 and (not floating or (first.span and args[1].span))
+def op(name: str, a: Scalar, b: Scalar | float | None = None) -> Scalar:
+    """An operation on scalars of one type. The caller keeps divisors and shifts to what C defines."""
+    dtype = BOOL if name in COMPARISONS else a.dtype
+    floating = a.dtype.kind == "f"
+    exact = ON_FLOATS if floating else ON_INTEGERS
+    if b is None:
+        if name == "not" and a.op == "const" and dtype == BOOL:
+            return const(not a.data, BOOL)
+        if name in exact and a.op == "const":
+            return const(exact[name](a.data), dtype)
+        if name in ("neg", "not") and a.op == name:
+            return a.args[0]
+        return node(name, dtype, [a])
+
+    if not isinstance(b, Scalar):
+        b = const(b, a.dtype)
+    if name in exact and a.op == b.op == "const":
+        return const(exact[name](a.data, b.data), dtype)
+    if name in COMMUTATIVE and a.number > b.number:
+        a, b = b, a
+    if a.dtype.kind == "b":
+        return logic(name, a, b)
+    known = not floating or (a.span and b.span)
     if known and name in COMPARISONS:
-        return compare(name, *args)
-    if dtype == BOOL and name in ("and", "or", "not"):
-        return logic(name, *args)
-    if known and not floating and (simpler := simplify(name, *args)):
+        return compare(name, a, b)
+    if simpler := simplify_float(name, a, b) if floating else simplify_integer(name, a, b):
         return simpler
-    return node(name, dtype, args, span=span_of(name, *args) if known else None)
+    return node(name, dtype, (a, b), span=span_of(name, a, b) if known else None)
 
 
 def compare(name: str, a: Scalar, b: Scalar) -> Scalar:
@@ -155,96 +260,120 @@ def compare(name: str, a: Scalar, b: Scalar) -> Scalar:
         return FALSE
     if name == "le" and a_high == b_low:
         return TRUE
+    choice, known = (a, b) if b.op == "const" else (b, a)
+    if known.op == "const" and choice.op == "select" and choice.args[1].op == choice.args[2].op == "const":
+        condition, *arms = choice.args  # as when a bool became a number, and is now asked what it was
+        return select(condition, *(op(name, arm, b) if choice is a else op(name, a, arm) for arm in arms))
     if name == "eq" and a.bounds == (0, 1) and b.bounds == (1, 1):  # so that (a == 0) | (a == 1) is seen to hold
-        return op("not", op("eq", a, 0))
+        return ~op("eq", a, 0)
     return node(name, BOOL, (a, b))
 
 
-def logic(name: str, a: Scalar, b: Scalar = TRUE) -> Scalar:
-    if name == "not":
-        return a.args[0] if a.op == "not" else node("not", BOOL, [a])
+def logic(name: str, a: Scalar, b: Scalar) -> Scalar:
+    if name in COMPARISONS:
+        return op(name, convert(a, INT), convert(b, INT))
+    if name in ("xor", "sub"):
+        return select(a, ~b, b)
+    name = {"add": "or", "max": "or", "mul": "and", "min": "and"}.get(name, name)
     neutral, absorbing = (TRUE, FALSE) if name == "and" else (FALSE, TRUE)
-    if absorbing in (a, b) or (b.op == "not" and b.args[0] is a):
+    if b is absorbing or (b.op == "not" and b.args[0] is a):
         return absorbing
-    if b is neutral or b is a:
-        return a
-    return b if a is neutral else node(name, BOOL, (a, b))
+    return a if b is neutral or b is a else node(name, BOOL, (a, b))
 
 
-def simplify(name: str, a: Scalar, b: Scalar) -> Scalar | None:
-    """An integer operation whose result is already there."""
+def simplify_float(name: str, a: Scalar, b: Scalar) -> Scalar | None:
+    """Only what keeps NaN and infinity, so 0 * x stays unless x is known to be finite."""
+    if b.op == "const":
+        if (name in ("add", "sub") and b.data == 0) or (name in ("mul", "div") and b.data == 1):
+            return a
+        if name == "mul" and b.data == 0 and a.span and a.span[0] >= 0:
+            return b
+        if name == "mul" and b.data < 0 and not a.span:
+            return -(a * -b)
+        if name == "mul" and a.op == "mul" and a.args[1].span == (0, 0) and 0 <= b.data < np.inf:
+            return a
+    if name == "mul" and a.op == "neg":  # signs move outwards, so that more products are the same node
+        return -(a.args[0] * b)
+    if name == "mul" and b.op == "neg":
+        return -(a * b.args[0])
+    if name in ("add", "sub") and b.op == "neg":
+        return op("sub" if name == "add" else "add", a, b.args[0])
+    if name == "add" and a.op == "neg":
+        return b - a.args[0]
+    return None
+
+
+def simplify_integer(name: str, a: Scalar, b: Scalar) -> Scalar | None:
+    """An operation whose result is already there."""
     (a_low, a_high), (b_low, b_high) = a.bounds, b.bounds
-    if (name in ("add", "sub") and b.span == (0, 0)) or (name in ("mul", "div") and b.span == (1, 1)):
+    if name in ("add", "sub", "or", "xor", "shl", "shr") and b.span == (0, 0):
         return a
-    if name == "add" and a.span == (0, 0):
-        return b
+    if name in ("mul", "div") and b.span == (1, 1):
+        return a
     if name in ("max", "min") and (a_low >= b_high or b_low >= a_high):
         return a if (a_low >= b_high) == (name == "max") else b
     if name == "rem" and a_low >= 0 and a_high < b_low:
         return a
     span = (0, 0) if name == "sub" and a is b else fitting(span_of(name, a, b), a.dtype)
-    if name == "rem" and 0 <= a_low == a_high and 0 < b_low == b_high:
-        span = (a_low % b_low, a_low % b_low)
     return const(span[0], a.dtype) if span and span[0] == span[1] else None
 
 
 def span_of(name: str, a: Scalar, b: Scalar) -> Span | None:
-    if name in ARITHMETIC:
-        ends = [ARITHMETIC[name](x, y) for x in a.bounds for y in b.bounds]
+    (a_low, a_high), (b_low, b_high) = a.bounds, b.bounds
+    if name in ARITHMETIC or (name in ("shl", "shr") and 0 <= b_low <= b_high < 32):
+        ends = [ON_INTEGERS[name](x, y) for x in a.bounds for y in b.bounds]
         return min(ends), max(ends)
-    if name in ("div", "rem") and a.dtype.kind != "f" and a.bounds[0] >= 0 and b.bounds[0] > 0:
-        return (0, b.bounds[1] - 1) if name == "rem" else (a.bounds[0] // b.bounds[1], a.bounds[1] // b.bounds[0])
+    if name == "and" and b_low >= 0:
+        return 0, b_high
+    if name in ("div", "rem") and a.dtype.kind != "f" and a_low >= 0 and b_low > 0:
+        return (0, b_high - 1) if name == "rem" else (a_low // b_high, a_high // b_low)
     return None
 
 
 def select(condition: Scalar, a: Scalar, b: Scalar) -> Scalar:
     if condition.op == "const":
-        return a if condition.value else b
+        return a if condition.data else b
+    if condition.op == "not":
+        return select(condition.args[0], b, a)
     if a.op == "select" and a.args[0] is condition:
         a = a.args[1]
     if b.op == "select" and b.args[0] is condition:
         b = b.args[2]
+    if a is b:
+        return a
+    if a.dtype == KEY:
+        return node("key", KEY, [select(condition, x, y) for x, y in zip(a.args, b.args, strict=True)])
+    if a.dtype == BOOL and a.op == "const":
+        return condition | b if a.data else ~condition & b
+    if a.dtype == BOOL and b.op == "const":
+        return ~condition | a if b.data else condition & a
     span = (min(a.span[0], b.span[0]), max(a.span[1], b.span[1])) if a.span and b.span else None
-    return a if a is b else node("select", a.dtype, (condition, a, b), span=span)
+    return node("select", a.dtype, (condition, a, b), span=span)
 
 
 def convert(x: Scalar, dtype: np.dtype) -> Scalar:
+    """To another type of node. A float that becomes an integer must be within its range."""
     if x.dtype == dtype:
         return x
-    if x.op == "const" and (x.dtype.kind != "f" or dtype.kind in "fb"):
-        return const(x.value, dtype)
-    return node("convert", dtype, [x], span=x.span if x.dtype.kind == "f" else x.bounds)
+    if dtype == BOOL:
+        return ~op("eq", x, 0)
+    if x.dtype == BOOL:
+        return select(x, const(1, dtype), const(0, dtype))
+    if x.op == "const":
+        return const(x.data if dtype == FLOAT or np.isfinite(x.data) else 0, dtype)
+    if x.op == "select" and x.args[1].op == x.args[2].op == "const":
+        return select(x.args[0], convert(x.args[1], dtype), convert(x.args[2], dtype))
+    return node("convert", dtype, [x], span=x.span if x.dtype == FLOAT else x.bounds)
 
 
-def clamp(x: Scalar, low: Scalar | int, high: Scalar | int) -> Scalar:
-    return op("min", op("max", x, low), high)
-
-
-def within(x: Scalar, low: int, high: int) -> Scalar:
-    return op("and", op("le", const(low), x), op("le", x, high))
+def bitcast(x: Scalar, dtype: np.dtype) -> Scalar:
+    if x.op == "const":
+        return const(np.array(x.data, x.dtype).view(dtype), dtype)
+    return node("bitcast", dtype, [x]) if FLOAT in (x.dtype, dtype) and x.dtype != dtype else convert(x, dtype)
 
 
 def combine(name: str, xs: Iterable[Scalar]) -> Scalar:
-    return reduce(lambda a, b: op(name, a, b), xs)
-
-
-def every(conditions: Iterable[Scalar]) -> Scalar:
-    return combine("and", [TRUE, *conditions])
-
-
-def without_ones(index: Index, shape: Sequence[int]) -> tuple:
-    return tuple((i, size) for i, size in zip(index, shape, strict=True) if size > 1)
-
-
-def ravel(index: Index, shape: Sequence[int]) -> Scalar:
-    axes = without_ones(index, shape)
-    if axes in FLAT_INDICES:
-        return FLAT_INDICES[axes]
-    return reduce(lambda flat, axis: op("add", op("mul", flat, axis[1]), axis[0]), axes, ZERO)
-
-
-def unravel(flat: Scalar, shape: Sequence[int]) -> Index:
-    index = tuple(op("rem", op("div", flat, math.prod(shape[d + 1 :])), size) for d, size in enumerate(shape))
-    if flat.bounds[0] >= 0 and flat.bounds[1] < math.prod(shape) and any(i.op != "const" for i in index):
-        FLAT_INDICES[without_ones(index, shape)] = flat
-    return index
+    total, *rest = xs
+    for x in rest:
+        total = op(name, total, x)
+    return total

@@ -9,7 +9,8 @@ import jax
 
 from fused_step.comparison import Comparison, compare
 from fused_step.kernel import fuse
-from fused_step.launch import cached, default_target
+from fused_step.cache import cached
+from fused_step.launch import default_target
 from fused_step.rows import replace_rows
 from fused_step.scalars import Unsupported
 from fused_step.unrolling import unroll

@@ -1,0 +1,1 @@
+"""From statements to source text, a file for each kind of machine."""

@@ -1,0 +1,6 @@
+// The rows that run together on a CPU. Where there are too few, the last is repeated.
+
+struct Group {
+  void* const* buffers;
+  long rows[WIDTH];
+};

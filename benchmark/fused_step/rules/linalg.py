@@ -1,0 +1,133 @@
+"""Matrix products, and the factorisations of small matrices, which are written out."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from fused_step.arrays import Array, in_memory, of_scalars, pick, scalars_of
+from fused_step.indices import Index, equal, joined, points, unravel
+from fused_step.memory import Cell, Loop, Memory, Write, loop_node
+from fused_step.rules.axes import total
+from fused_step.rules.elementwise import absolute, fit, reciprocal
+from fused_step.rules.registry import Type, rule
+from fused_step.scalars import BOOL, FALSE, FLOAT, HALF, Scalar, const, convert, counter, held_as, op, require, select
+
+MAX_MATRIX = 64  # rows of one that is factorised
+LOOP_FROM = 256  # multiplications from which a product is a loop over rows
+MAX_LOOP_BODY = 1024
+
+
+@rule("dot_general")
+def dot_general(out: Type, x: Array, y: Array, dimension_numbers: Any, **_: Any) -> Array:
+    (x_summed, y_summed), (x_batch, y_batch) = dimension_numbers
+    sizes = [x.shape[axis] for axis in x_summed]
+    terms = math.prod(sizes)
+    require(out.dtype not in (BOOL, HALF), f"dot_general in {out.dtype}")
+    dtype = held_as(out.dtype)
+    x_end = len(x.shape) - len(x_summed)
+
+    def cell(index: Index) -> Scalar:
+        batch = index[: len(x_batch)]
+
+        def product(inner: Index) -> Scalar:
+            left = x.at(joined([*x_summed, *x_batch], [*inner, *batch], index[len(batch) : x_end]))
+            right = y.at(joined([*y_summed, *y_batch], [*inner, *batch], index[x_end:]))
+            return convert(left, dtype) * convert(right, dtype)
+
+        return fit(total("add", sizes, product, index, unrolled=terms <= 128), out.dtype) if terms else const(0, dtype)
+
+    size = math.prod(out.shape)
+    if terms <= 6 or size <= 6 or size * terms < LOOP_FROM:
+        result = Array(out.shape, cell)
+        result.unrolled |= size <= MAX_LOOP_BODY
+        return result
+    rows = math.prod(out.shape[:x_end])
+    if rows < 4 or size // rows * terms > MAX_LOOP_BODY:
+        return by_rows(out, cell, len(out.shape))
+    return by_rows(out, cell, x_end)
+
+
+def by_rows(out: Type, cell: Callable[[Index], Scalar], row_axes: int) -> Array:
+    rows = math.prod(out.shape[:row_axes])
+    trip = counter(rows)
+    row = unravel(trip, out.shape[:row_axes])
+    columns = points(out.shape[row_axes:])
+    cells = [Cell(trip * len(columns) + number, cell([*row, *column])) for number, column in enumerate(columns)]
+    memory = Memory(held_as(out.dtype), rows * len(columns))
+    return in_memory(memory, out.shape, memory.dtype, loop_node(Loop([Write(memory, cells, trip)])))
+
+
+def matrices(x: Array, what: str) -> np.ndarray:
+    """As nodes, [batch, rows, columns]."""
+    require(max(x.shape[-2:]) <= MAX_MATRIX, f"{what} of a matrix with more than {MAX_MATRIX} rows")
+    return scalars_of(x).reshape(math.prod(x.shape[:-2]), *x.shape[-2:])
+
+
+@rule("cholesky")
+def cholesky(out: Type, x: Array) -> Array:
+    """From the lower triangle. As in JAX, a matrix that is not positive definite gives NaN there."""
+    batch = matrices(x, "cholesky")
+    for a in batch:
+        failed = FALSE
+        for j in range(len(a)):
+            failed |= ~op("lt", const(0, FLOAT), a[j, j])
+            a[j, j] = op("sqrt", a[j, j])
+            a[j, j + 1 :] = const(0, FLOAT)
+            a[j + 1 :, j] *= reciprocal(a[j, j])
+            for i in range(j + 1, len(a)):
+                a[i, j + 1 : i + 1] -= a[j + 1 : i + 1, j] * a[i, j]
+        for index in zip(*np.tril_indices(len(a)), strict=True):
+            a[index] = select(failed, const(np.nan, FLOAT), a[index])
+    return of_scalars(batch.reshape(out.shape))
+
+
+@rule("triangular_solve")
+def triangular_solve(
+    out: Type, x: Array, y: Array, left_side: bool, lower: bool, transpose_a: bool, unit_diagonal: bool, **_: Any
+) -> Array:
+    results = matrices(y, "triangular_solve")
+    flipped = transpose_a == left_side
+    for a, b in zip(matrices(x, "triangular_solve"), results, strict=True):
+        a = a.T if flipped else a
+        b = b if left_side else b.T
+        order = list(range(len(a)))[:: 1 if lower != flipped else -1]
+        for done, j in enumerate(order):
+            if not unit_diagonal:
+                b[j] *= reciprocal(a[j, j])
+            for i in order[done + 1 :]:
+                b[i] -= b[j] * a[i, j]
+    return of_scalars(results.reshape(out.shape))
+
+
+@rule("lu")
+def lu(out: Type, x: Array) -> list[Array]:
+    """With partial pivoting -> both factors in one matrix, the pivots, and the order of the rows."""
+    require(max(x.shape[-2:]) <= MAX_MATRIX // 4, f"lu of a matrix with more than {MAX_MATRIX // 4} rows")
+    batch = matrices(x, "lu")
+    rows, columns = x.shape[-2:]
+    pivots = np.empty((len(batch), min(rows, columns)), object)
+    orders = np.array([[const(i) for i in range(rows)] for _ in batch], object)
+    for a, pivot, order in zip(batch, pivots, orders, strict=True):
+        for j in range(len(pivot)):
+            pivot[j] = const(j)
+            largest = absolute(a[j, j])
+            for i in range(j + 1, rows):
+                larger = op("lt", largest, absolute(a[i, j]))
+                pivot[j] = select(larger, const(i), pivot[j])
+                largest = select(larger, absolute(a[i, j]), largest)
+            for line in (*a.T, order):
+                exchange(line, j, pivot[j])
+            a[j + 1 :, j] *= select(op("eq", a[j, j], 0), const(1, FLOAT), reciprocal(a[j, j]))
+            a[j + 1 :, j + 1 :] -= a[j + 1 :, j, None] * a[None, j, j + 1 :]
+    shapes = [out.shape, (*out.shape[:-2], pivots.shape[1]), out.shape[:-1]]
+    return [of_scalars(y.reshape(shape)) for y, shape in zip((batch, pivots, orders), shapes, strict=True)]
+
+
+def exchange(line: np.ndarray, first: int, other: Scalar) -> None:
+    """Swap an entry with itself or a later one."""
+    old = line[first]
+    line[first] = pick(other - first, list(line[first:]))
+    for i in range(first + 1, len(line)):
+        line[i] = select(equal(other, i), old, line[i])
