@@ -439,14 +439,13 @@ def run_episodes(
         key = jax.random.fold_in(key, old.envs.tally.steps + 1)
         perturbed = policy._replace(agent=perturb(policy.agent, noise, scale))
         decision = perturbed.step(old.memory, old.envs.timestep)
-        envs, outcome = env.advance(key, old.envs, decision.action)
+        envs, outcome = env.advance_if(old.live, key, old.envs, decision.action)
         sums = optax.tree.add(old.sums, measure(old.envs.timestep, decision, outcome.reward))
         playing = envs.tally.playing()
         if warmup_steps:
-            restarted = env.start(jax.random.fold_in(key, 0))._replace(tally=envs.tally)
-            envs = optax.tree.where(outcome.done, restarted, envs)
+            envs = env.restart_if(outcome.done, jax.random.fold_in(key, 0), envs)
             playing = envs.tally.steps < warmup_steps
-        # A member that is done steps on with the others, but nothing of that counts.
+        # A member that is done may step on with the others, but nothing of that counts.
         counts = optax.tree.where(old.live, (decision.memory, envs.tally, sums), (old.memory, old.envs.tally, old.sums))
         memory, tally, sums = counts
         return Member(memory, envs._replace(tally=tally), sums, old.live & playing & jnp.isfinite(sums.reward))
@@ -804,7 +803,8 @@ class Env:
     branch, or floats for which [-1, 1] spans the bounds.
     """
 
-    replace_rows: Callable | None = None  # a faster one, from `accelerate`
+    fused = False  # whether `accelerate` has put kernels in the place of `advance` and its kin
+    replace_rows: Callable | None = None  # a faster one, likewise
 
     def __init__(self, env_id: str, env: Any, params: Any):
         self.id = env_id
@@ -924,6 +924,16 @@ class Env:
         faults = jax.tree.map(jnp.logical_or, envs.tally.faults, self.faults(envs.timestep, step.reward))
         tally = Tally(envs.tally.steps + 1, faults, envs.tally.episodes.merge(step.done, figures, 0.0))
         return Envs(timestep, step.state, episode_return, tally), Outcome(step.reward, step.terminated, step.done)
+
+    def advance_if(self, wanted: Array, key: Array, envs: Envs, action: Array) -> tuple[Envs, Outcome]:
+        """For callers that ignore the result unless it is `wanted`. A kernel then skips the work."""
+        return self.advance(key, envs, action)
+
+    def restart(self, key: Array, envs: Envs) -> Envs:
+        return self.start(key, envs.state)._replace(tally=envs.tally)
+
+    def restart_if(self, done: Array, key: Array, envs: Envs) -> Envs:
+        return optax.tree.where(done, self.restart(key, envs), envs)
 
 
 def gymnax_factory(env_id: str) -> Callable:
@@ -1050,17 +1060,22 @@ def listed(ids: Callable) -> list[str]:
     return []
 
 
-def accelerate(env: Env, mode: str) -> None:
-    """Let the package fused_step make a step one kernel."""
+def accelerate(env: Env, mode: str, rows: int | None = None) -> None:
+    """Let the package fused_step make a step of this many environments one kernel."""
     if not find_spec("fused_step"):
         require(mode != "on", "--fused-step on needs the package fused_step, which comes with nnx-rl")
-        if mode == "auto" and jax.default_backend() != "cpu":
-            say("Note: without nnx-rl's package fused_step, an environment's step is many small kernels.")
+        if mode != "off":
+            say("The fused step is not used: it needs the package fused_step, which comes with nnx-rl.")
         return
+    restart = None if env.abilities.steps_per_world else env.restart
+    select = partial(import_module("fused_step").select, step=env.advance, start=env.start, rows=rows, restart=restart)
     with blaming(f"--fused-step {mode} cannot be used"):
-        chosen = import_module("fused_step").select(mode, env.advance, env.start, env.random_action)
-    env.advance = chosen.step  # type: ignore[method-assign]
-    env.replace_rows = chosen.replace_rows
+        chosen = select(mode, random_action=env.random_action)
+    if all(any_process(bool(chosen.step_if), not chosen.step_if)):  # the processes must run one program
+        chosen = select("off", random_action=None)._replace(note="The fused step is not used: not every process takes it.")
+    env.fused = bool(chosen.step_if)
+    kernels = {"advance": chosen.step, "advance_if": chosen.step_if, "restart_if": chosen.restart_if}
+    vars(env).update({name: kernel for name, kernel in kernels.items() if kernel}, replace_rows=chosen.replace_rows)
     if chosen.note:
         say(chosen.note)
 
@@ -1076,7 +1091,7 @@ def play(env: Env, policy: Policy, key: Array, count: int, greedy: bool) -> Tall
         key, memory, envs = carry
         keys = jax.random.split(key, count + 2)
         decision = policy.act(memory, envs.timestep, keys[1], greedy)
-        stepped, _ = jax.vmap(env.advance)(keys[2:], envs, decision.action)
+        stepped, _ = jax.vmap(env.advance_if)(envs.tally.playing(), keys[2:], envs, decision.action)
         tally = jax.vmap(optax.tree.where)(envs.tally.playing(), stepped.tally, envs.tally)
         return keys[0], decision.memory, stepped._replace(tally=tally)
 
@@ -1283,6 +1298,15 @@ def saved_args(run_dir: str | Path) -> Args:
     require(not unknown, f"{run_dir} has {unknown}: it is another script's. Use its script.py")
     values: dict[str, Any] = {name: tuple(x) if isinstance(x, list) else x for name, x in saved.items()}
     return Args(**values)
+
+
+def step_mode(args: Args) -> str:
+    """--fused-step, except that under `auto` a run that has trained keeps the step that it had."""
+    run_dir = Path(args.run_dir or os.devnull).expanduser()
+    if args.fused_step != "auto" or not ((run_dir / "config.json").is_file() and has_trained(run_dir)):
+        return args.fused_step
+    config = read_config(run_dir)
+    return "keep" if config.get("fused", config["args"].get("fused_step") == "on") else "off"
 
 
 def differences(args: Args, other: Args) -> list[str]:
@@ -1535,7 +1559,8 @@ def set_up(args: Args) -> tuple[Args, Env]:
     env = make_env(args.env_id, args.env_kwargs)
     require(jax.device_count() == 1 or not env.abilities.on_host, f"{env.id} steps on the host, so it takes one device")
     check(args, env)
-    accelerate(env, args.fused_step)
+    rows = getattr(args, "num_envs", 0) or getattr(args, "pop_size", 1)
+    accelerate(env, step_mode(args), math.ceil(rows / jax.device_count()))
     return replace(args, env_id=env.id), env
 
 
@@ -1673,7 +1698,7 @@ def start(args: Args, env: Env, run_dir: Path) -> tuple[Callable, TrainState, Pr
     state, progress = restore(env, run_dir, state)
     step = compiled(jitted_update, state)
     any_process(0)  # so that all have looked at the directory before it changes
-    describe_run(args, run_dir)
+    describe_run(args, run_dir, fused=env.fused)
     (run_dir / "result.json").unlink(missing_ok=True)
     if progress.updates:  # a kill may have come between the checkpoint and the policy
         write_arrays(run_dir / "policies" / "latest.npz", state.policy)

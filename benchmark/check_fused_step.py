@@ -4,24 +4,26 @@
     python benchmark/check_fused_step.py ssl/Shoot --target warp
 
 Craftax starts from staged scenes, which reach the floors and achievements that random play never would.
-The exit status is 1 if any step differs.
+The exit status is 1 if more than one step in 10,000 differs by more than rounding explains.
 """
 
 import argparse
 import sys
-from collections import Counter
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, get_args
 
 import fused_step
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from common import hardware, load_script, run_tool
+from common import hardware, load_script, parse_pairs, run_tool
+from fused_step.comparison import Judge, nudged
+from fused_step.launch import Target
 from jax import Array
 from tqdm import trange
 
+MAX_DIFFERING_SHARE = 1e-4  # rounding can move a float across a threshold
 # Craftax's actions that are drawn more often. 5 strikes, mines, eats and opens; planting and enchanting seldom succeed.
 FAVOURED = np.array([5, 5, 5, 5, 5, 5, 10, 36, 37], np.int32)
 
@@ -86,9 +88,7 @@ def stage_craftax(key: Array, state: Any) -> Any:
 
 @dataclass
 class Findings:
-    steps: int = 0
-    differing_steps: int = 0
-    differing_fields: Counter[str] = field(default_factory=Counter)
+    judge: Judge = field(default_factory=Judge)
     actions: set[int] = field(default_factory=set)  # this and the rest are of Craftax
     floors: set[int] = field(default_factory=set)
     achievements: set[int] = field(default_factory=set)
@@ -113,18 +113,16 @@ def check(env: Any, target: Any, rows: int, steps: int, scene_steps: int, seed: 
 
     plain = jax.jit(jax.vmap(env.advance))
     fused = jax.jit(jax.vmap(fused_step.fuse(env.advance, target)), donate_argnums=1)
-    differences = jax.jit(fused_step.differences)
-    found = Findings(steps=rows * steps)
+    found = Findings()
     envs = starts
     done = np.zeros(rows, bool)
     for number in trange(steps, disable=None):
         step_keys, scene_keys, action_keys = keys[number]
         before, copy, action = prepare(scene_keys, action_keys, starts, envs, done | (number % scene_steps == 0))
         envs, outcome = expected = plain(step_keys, before, action)
-        wrong = jax.device_get(differences(expected, fused(step_keys, copy, action)))
+        after_nudge = plain(step_keys, *nudged(step_keys[0], (before, action)))
+        found.judge.add(expected, fused(step_keys, copy, action), after_nudge)
         done = np.asarray(outcome.done)
-        found.differing_steps += int(np.any(list(wrong.values()), axis=0).sum())
-        found.differing_fields += {name: int(x.sum()) for name, x in wrong.items()}
         if staged:
             found.actions |= {*np.ravel(action).tolist()}
             found.floors |= {*envs.state.player_level.tolist()}
@@ -137,25 +135,28 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("env_id")
     parser.add_argument("--steps", type=float, default=1e5, help="in all; default 1e5")
     parser.add_argument("--num-envs", type=int, default=100, help="default 100")
-    parser.add_argument("--target", choices=["cuda", "cpu", "warp"], help="default: the device in use")
+    parser.add_argument("--target", choices=get_args(Target), help="default: the device in use")
+    parser.add_argument("--env-kwargs", nargs="+", default=[], metavar="KEY VALUE")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args(argv)
     if not 1 <= options.num_envs <= options.steps <= 1e9:
         raise ValueError("--num-envs must be at least 1, and --steps from that to 1e9")
-    env = load_script("ppo_nnx").make_env(options.env_id)
+    env = load_script("ppo_nnx").make_env(options.env_id, parse_pairs(options.env_kwargs))
     scene_steps = 50 if env.id == "Craftax-Symbolic-v1" else 1000
     found = check(
         env, options.target, options.num_envs, int(options.steps) // options.num_envs, scene_steps, options.seed
     )
     print(f"{env.id} on {hardware([jax.devices()[0].device_kind])}, jax {jax.__version__}")
-    print(f"{found.differing_steps:,} of {found.steps:,} steps differ")
-    for name, count in found.differing_fields.most_common(10):
+    judge = found.judge
+    print(f"{judge.inexact_steps:,} of {judge.steps:,} steps differ by more than 1e-5")
+    print(f"{judge.differing_steps:,} differ by more than the plain step's own rounding explains")
+    for name, count in list(judge.differing_fields.items())[:10]:
         print(f"  {name}: {count}")
     if found.floors:
         print(
             f"Reached {len(found.actions)} actions, {len(found.floors)} floors, {len(found.achievements)} achievements"
         )
-    sys.exit(found.differing_steps > 0)
+    sys.exit(judge.differing_steps > MAX_DIFFERING_SHARE * judge.steps)
 
 
 if __name__ == "__main__":

@@ -40,6 +40,18 @@ def rebuild(script: Any, args: Any, env: Any, run_dir: Path, name: str) -> Any:
     return script.read_policy(run_dir, like, name)
 
 
+def choose_step(script: Any, env: Any, options: argparse.Namespace) -> None:
+    config = script.read_config(options.run_dir)
+    fused = config.get("fused", config["args"].get("fused_step") == "on")
+    mode = options.fused_step or ("keep" if fused else "off")
+    if hasattr(script, "step_mode"):
+        script.accelerate(env, mode, options.episodes)
+    elif hasattr(script, "accelerate"):
+        script.accelerate(env, mode)
+    elif mode == "on":
+        raise ValueError("the script of this run is older than the fused step")
+
+
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """A temporary file that becomes `path` only if the block succeeds. A bad path fails before the block."""
@@ -64,6 +76,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--env-kwargs", nargs="+", default=[], metavar="KEY VALUE", help="merged over the run's")
     parser.add_argument("--video", type=user_path, metavar="FILE", help="one episode, as .gif or .mp4; for brax, .html")
     parser.add_argument("--video-steps", type=int, default=1000, help="cut the video here; default 1000")
+    parser.add_argument("--fused-step", choices=["auto", "on", "off"], help="default: the step that the run took")
     options = parser.parse_args(argv)
     if options.episodes < (least := 0 if options.video else 1):
         raise ValueError(f"--episodes must be at least {least}, not {options.episodes}")
@@ -90,6 +103,7 @@ def main(argv: list[str] | None = None) -> None:
         actions = "greedy" if options.greedy or never_samples else "sampled"
         setting = " ".join([env.id, *(f"{key}={value}" for key, value in args.env_kwargs.items())])
         print(f"{setting}: policy {options.policy}, {actions} actions, seed {seed}\n", flush=True)
+        choose_step(script, env, options)
         figures = script.evaluate(env, policy, options.episodes, seed, options.greedy)
         if "eval/episodic_return" not in figures:  # a script of format 1 leaves a NaN out
             raise RuntimeError("NaN or infinity in the reward in evaluation")

@@ -71,8 +71,8 @@ def split_format_1(script: Any, args: Any, env: Any, root: Path) -> None:
     (root / "checkpoints").rename(root / "checkpoints-format-1")
 
 
-def describe_seeds(script: Any, args: Any, root: Path, seeds: list[Seed], count: int) -> None:
-    script.describe_run(args, root)
+def describe_seeds(script: Any, args: Any, env: Any, root: Path, seeds: list[Seed], count: int) -> None:
+    script.describe_run(args, root, fused=bool(env.replace_rows))
     config = script.read_config(root)
     for seed in seeds:
         own = asdict(replace(args, seed=seed.number, run_dir=str(seed.run_dir)))
@@ -188,7 +188,7 @@ def sweep(script: Any, args: Any, count: int) -> Path | None:
         update = jax.vmap(partial(script.reported_update, args, env))
         options = script.XLA_OPTIONS.get(jax.default_backend())
         step = script.compiled(jax.jit(update, donate_argnums=0, compiler_options=options), states)
-        describe_seeds(script, args, root, seeds, count)
+        describe_seeds(script, args, env, root, seeds, count)
         if caught := train_seeds(script, args, env, step, states, seeds):
             script.say(f"Saved. To carry on, repeat the command with --run-dir {shlex.quote(str(root))}")
             raise SystemExit(128 + caught)
@@ -263,7 +263,7 @@ def main(argv: list[str] | None = None) -> None:
             print(shlex.join(["python", "benchmark/sweep.py", options.script, "--seeds", str(count), *words]))
         return
     for _, args, _ in jobs[1:]:  # a mistake in the last setting shows before the first one trains
-        script.set_up(replace(args, distributed=False))
+        script.set_up(replace(args, distributed=False, fused_step="off"))
     roots = [root for _, args, count in jobs if (root := sweep(script, args, count))]
     if roots:
         script.say(summary(roots))

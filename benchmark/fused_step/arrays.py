@@ -14,10 +14,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fused_step.indices import Index, Position, clamp, equal, every, known, points, ravel, scope_of, unravel, within
-from fused_step.memory import Loop, Memory, Write, cells_for, fetch, loop_node
+from fused_step.memory import Cell, Loop, Memory, Write, cells_for, fetch, loop_node
 from fused_step.scalars import (
     FALSE,
     GRAPH,
+    KEY,
     Scalar,
     const,
     counter,
@@ -33,7 +34,9 @@ from fused_step.scalars import (
 
 SMALL = 8  # an array of up to this many cells is always unrolled
 FEW = 16  # up to this many cells are written one by one, or chosen among without memory
+WRITTEN_OUT = 256  # and this many, where a loop would only be slower
 REUSE = 8  # an array that is asked for this many times its cells is computed once, into memory
+PATCHED_FROM = 64  # cells
 MAX_TABLE = 2**16
 
 
@@ -43,6 +46,13 @@ class Origin(NamedTuple):
     memory: Memory
     place: Callable[[Index], Index]  # where each cell is in that memory's array
     changed: tuple[Index, ...] = ()  # the places at which the two may differ
+
+
+class Patched(NamedTuple):
+    """An array that is another with a few cells written at computed places."""
+
+    base: Array
+    cells: list[Callable[[], Cell]]
 
 
 class Array:
@@ -57,6 +67,7 @@ class Array:
         self.unrolled = self.size <= SMALL
         self.pieces: list[Array] = []  # if it is these, end to end
         self.cells: dict[tuple, Scalar] = {}
+        self.patched: Patched | None = None
         self.asked = 0  # cells, at indices that are not known
         self.copy: Array | None = None  # in memory
         if self.size <= SMALL:  # at once, so that the recursion through a long chain of them stays shallow
@@ -66,7 +77,7 @@ class Array:
         index = tuple(index)
         found = self.cells.get(index)
         if found is None:
-            found = self.somewhere(index) if Scalar in map(type, index) else self.cell(index)
+            found = self.somewhere(index) if self.patched or Scalar in map(type, index) else self.cell(index)
             self.cells[index] = found
         return found
 
@@ -77,11 +88,13 @@ class Array:
         if self.kind != "computed" and self.size > SMALL:
             return self.cell(index)
         counters = counters_in(scope_of(index))
+        self.asked += math.prod(trips_of(each) for each in counters)
+        if self.patched:  # each read goes through every patch, while a copy needs only one write for each
+            return self.stored().at(index) if self.asked > FEW + len(self.patched.cells) else self.cell(index)
         unknown = [axis for axis, k in enumerate(index) if isinstance(k, Scalar)]
         if self.unrolled and math.prod(self.shape[axis] for axis in unknown) <= (SMALL if counters else FEW):
             axis = unknown[0]
             return pick(index[axis], [self.at([*index[:axis], k, *index[axis + 1 :]]) for k in range(self.shape[axis])])
-        self.asked += math.prod(trips_of(each) for each in counters)
         if self.unrolled or self.asked > REUSE * self.size:
             return self.stored().at(index)
         return self.cell(index)
@@ -89,12 +102,13 @@ class Array:
     def stored(self) -> Array:
         """The same array, computed once into memory."""
         if self.copy is None:
-            values = [self.at(index) for index in points(self.shape)] if self.unrolled else []
+            values = [self.at(index) for index in points(self.shape)] if self.unrolled and not self.patched else []
             if values and all(x.op == "const" for x in values):
                 self.copy = table(np.array([x.data for x in values], values[0].dtype).reshape(self.shape))
             else:
                 memory = Memory.holding(self.dtype, self.size)
-                writes = self.writes(memory)
+                base, patches = self.patched or (self, [])
+                writes = base.writes(memory) + [Write(memory, [patch()]) for patch in patches]
                 spans: list[Any] = [cell.value.span for write in writes for cell in write.cells]
                 memory.span = (min(min(spans)), max(map(max, spans))) if all(spans) else None
                 self.copy = in_memory(memory, self.shape, self.dtype, loop_node(Loop(writes)))
@@ -123,7 +137,8 @@ class Array:
 
     def indices(self) -> list[Index]:
         """All cells, one by one or as a loop."""
-        return points(self.shape) if self.unrolled or self.size <= FEW else [self.any_index()]
+        few = FEW if self.kind == "memory" or GRAPH.shares_loops else WRITTEN_OUT
+        return points(self.shape) if self.unrolled or self.size <= few else [self.any_index()]
 
     def write(self, memory: Memory, index: Index, offset: Position = 0) -> Write:
         value = self.cells.get(tuple(index)) or self.cell(index)
@@ -134,6 +149,8 @@ class Array:
 
     def writes(self, memory: Memory, offset: Position = 0) -> list[Write]:
         """Those that put all of it into memory."""
+        if self.patched:
+            return self.stored().writes(memory, offset)
         if not self.pieces or self.unrolled:
             return [self.write(memory, index, offset) for index in self.indices()]
         writes = []
@@ -276,6 +293,9 @@ def overwrite(x: Array, enabled: Scalar, start: Index, update: Array, merge: Cal
     """x with a window of the same rank replaced, or merged with by this function. The window is in bounds."""
     thin = [axis for axis, size in enumerate(update.shape) if size == 1]
 
+    def written(index: Index, local: Index) -> Scalar:
+        return merge(x.at(index), update.at(local)) if merge else update.at(local)
+
     def cell(index: Index) -> Scalar:
         for k, first, size in zip(index, start, update.shape, strict=True):
             if type(k) is type(first) is int and not first <= k < first + size:
@@ -294,17 +314,22 @@ def overwrite(x: Array, enabled: Scalar, start: Index, update: Array, merge: Cal
             local.append(k if size == whole else clamp(k - first, 0, size - 1))
         if hit is FALSE:
             return x.at(index)
-        new = merge(x.at(index), update.at(local)) if merge else update.at(local)
-        return new if hit.op == "const" else select(hit, new, x.at(index))
+        return written(index, local) if hit.op == "const" else select(hit, written(index, local), x.at(index))
 
     if not update.size:
         return x
     if not x.origin or x.size <= SMALL:
-        return following(Array(x.shape, cell), [x, update])
+        result = following(Array(x.shape, cell), [x, update])
+        if update.size == 1 and x.size > PATCHED_FROM and x.dtype != KEY:
+            base, cells = x.patched or (x, [])
+            if cells or any(isinstance(k, Scalar) for k in start):
+                patch = lambda: Cell(scalar(ravel(start, x.shape)), written(start, [0] * len(start)), enabled)
+                result.patched = Patched(base, [*cells, patch])
+        return result
     window = x.window(start, update.shape)
     assert window.origin
     if update.origin and not merge and aligned(window, update):
         changed: Iterable[Index] = update.origin.changed
     else:
-        changed = map(window.origin.place, window.indices())
+        changed = map(window.origin.place, points(window.shape) if window.size <= FEW else [window.any_index()])
     return following(Array(x.shape, cell, with_changes(x.origin, changed)), [x])

@@ -13,7 +13,7 @@ from fused_step.emitters.vectors import Vectors
 from fused_step.interpreter import check, run
 from fused_step.launch import FIRST_BUFFER, Target
 from fused_step.memory import Memory, Write, without_hazards
-from fused_step.scalars import new_graph
+from fused_step.scalars import Unsupported, new_graph
 from fused_step.schedule import schedule
 
 
@@ -31,9 +31,8 @@ def results_of(jaxpr: Any, in_place: dict[int, int]) -> list[Write]:
 
 
 def translate(jaxpr: Any, in_place: dict[int, int], target: Target) -> Source:
-    check(jaxpr.jaxpr)
     buffers = FIRST_BUFFER + len(jaxpr.in_avals) + len(jaxpr.out_avals) + 1  # the last is scratch memory
-    with new_graph("cuda" if target == "cuda" else "cpu"):
+    with new_graph("cuda" if target == "cuda" else "cpu", shares_loops=target in ("cuda", "warp")):
         statements = schedule(results_of(jaxpr, in_place))
         if target in ("cuda", "warp"):
             return cuda.emit(statements, buffers, on_gpu=target == "cuda")
@@ -44,7 +43,14 @@ def source_of(jaxpr: Any, in_place: dict[int, int], target: Target, settings: st
     """`in_place` maps an output to the input whose memory it takes over. `settings` are those that the rules read."""
 
     def write(path: Path) -> None:
-        path.write_text(json.dumps(translate(jaxpr, in_place, target)))
+        try:
+            path.write_text(json.dumps(translate(jaxpr, in_place, target)))
+        except Unsupported as error:  # kept too, so that the next refusal is quick
+            path.write_text(json.dumps(str(error)))
 
+    check(jaxpr.jaxpr)
     path = cached(f"{version()} {target} {settings} {in_place} {fingerprint(jaxpr)}", ".source", write)
-    return Source(*json.loads(path.read_text()))
+    result = json.loads(path.read_text())
+    if isinstance(result, str):
+        raise Unsupported(result)
+    return Source(*result)

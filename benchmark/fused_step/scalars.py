@@ -11,7 +11,7 @@ import sys
 import threading
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, reduce
 from typing import Any
 
 import numpy as np
@@ -84,10 +84,14 @@ class Scalar:
 @dataclass
 class Graph:
     platform: str = "cpu"  # for which `platform_dependent` chooses
+    shares_loops: bool = False  # between the lanes of a warp
     nodes: dict[tuple, Scalar] = field(default_factory=dict)
     variables: list[Scalar] = field(default_factory=list)  # by their bit in a scope
     counters: int = 0  # the bits of those that count through an array's cells
     flat_indices: dict[tuple, Scalar] = field(default_factory=dict)  # what each index was unravelled from
+    tainted: dict[Any, tuple[Scalar, Scalar]] = field(default_factory=dict)  # each as a clean value plus a poison
+    sources: dict[Scalar, int] = field(default_factory=dict)  # of each poison, a bit for each
+    poisons: dict[int, Scalar] = field(default_factory=dict)  # by their sources
 
 
 GRAPH = Graph()
@@ -95,11 +99,12 @@ LOCK = threading.RLock()
 
 
 @contextlib.contextmanager
-def new_graph(platform: str) -> Iterator[None]:
+def new_graph(platform: str, shares_loops: bool) -> Iterator[None]:
     with LOCK, np.errstate(all="ignore"):
         depth = sys.getrecursionlimit()
         sys.setrecursionlimit(max(depth, 100_000))  # reading a cell goes back through every operation on its array
         GRAPH.platform = platform
+        GRAPH.shares_loops = shares_loops
         try:
             yield
         finally:
@@ -218,6 +223,7 @@ ON_INTEGERS |= {"div": lambda a, b: int(a / b), "rem": lambda a, b: a - b * int(
 ON_FLOATS: dict[str, Any] = COMPARISONS | {"add": operator.add, "sub": operator.sub, "mul": operator.mul}
 ON_FLOATS |= {"div": operator.truediv, "neg": operator.neg, "fabs": abs, "sqrt": np.sqrt, "sin": np.sin, "cos": np.cos}
 COMMUTATIVE = {"add", "mul", "max", "min", "eq", "and", "or", "xor"}
+KEEPS_NAN = {"add", "sub", "mul", "div", "neg", "fabs", "sqrt", "sin", "cos", "atan2", "max", "min"}
 
 
 def op(name: str, a: Scalar, b: Scalar | float | None = None) -> Scalar:
@@ -225,6 +231,8 @@ def op(name: str, a: Scalar, b: Scalar | float | None = None) -> Scalar:
     dtype = BOOL if name in COMPARISONS else a.dtype
     floating = a.dtype.kind == "f"
     exact = ON_FLOATS if floating else ON_INTEGERS
+    if floating and name in KEEPS_NAN and (a in GRAPH.tainted or b in GRAPH.tainted):
+        return on_tainted(name, a, b)
     if b is None:
         if name == "not" and a.op == "const" and dtype == BOOL:
             return const(not a.data, BOOL)
@@ -282,16 +290,16 @@ def logic(name: str, a: Scalar, b: Scalar) -> Scalar:
 
 
 def simplify_float(name: str, a: Scalar, b: Scalar) -> Scalar | None:
-    """Only what keeps NaN and infinity, so 0 * x stays unless x is known to be finite."""
+    """Only what keeps NaN and infinity. A zero may change its sign."""
+    if name == "sub" and a.span == (0, 0):
+        return -b
     if b.op == "const":
         if (name in ("add", "sub") and b.data == 0) or (name in ("mul", "div") and b.data == 1):
             return a
-        if name == "mul" and b.data == 0 and a.span and a.span[0] >= 0:
-            return b
+        if name == "mul" and b.data == 0:
+            return b if a.span else poison_of(a)
         if name == "mul" and b.data < 0 and not a.span:
             return -(a * -b)
-        if name == "mul" and a.op == "mul" and a.args[1].span == (0, 0) and 0 <= b.data < np.inf:
-            return a
     if name == "mul" and a.op == "neg":  # signs move outwards, so that more products are the same node
         return -(a.args[0] * b)
     if name == "mul" and b.op == "neg":
@@ -377,3 +385,42 @@ def combine(name: str, xs: Iterable[Scalar]) -> Scalar:
     for x in rest:
         total = op(name, total, x)
     return total
+
+
+# ---- Products with zero ----
+# A third of a robot's arithmetic is on the zeros of its axes and rotations. 0 * x cannot just become 0, as it is NaN
+# where x is not finite. So it becomes a poison, which is 0 or NaN. Arithmetic goes on with the clean values and
+# collects their poisons, and the two are added only for an operation that would not pass a NaN on.
+
+CLEAN_ZERO = const(0, FLOAT)
+
+
+def new_poison(x: Scalar, sources: int) -> Scalar:
+    GRAPH.sources[x] = sources
+    GRAPH.poisons[sources] = x
+    GRAPH.tainted[x] = (CLEAN_ZERO, x)
+    return x
+
+
+def poison_of(x: Scalar) -> Scalar:
+    poison = node("mul", FLOAT, [x.args[0] if x.op == "neg" else x, CLEAN_ZERO])
+    return poison if poison in GRAPH.sources else new_poison(poison, 1 << len(GRAPH.sources))
+
+
+def either_poison(a: Scalar, b: Scalar) -> Scalar:
+    sources = GRAPH.sources[a] | GRAPH.sources[b]
+    return GRAPH.poisons.get(sources) or new_poison(node("add", FLOAT, [a, b]), sources)
+
+
+def on_tainted(name: str, a: Scalar, b: Any) -> Scalar:
+    poisons = [GRAPH.tainted[x][1] for x in (a, b) if x in GRAPH.tainted]
+    clean = op(name, *(GRAPH.tainted[x][0] if x in GRAPH.tainted else x for x in (a, b)))
+    if clean in GRAPH.tainted:
+        clean, more = GRAPH.tainted[clean]
+        poisons.append(more)
+    poison = reduce(either_poison, poisons)
+    if clean.span == (0, 0):
+        return poison
+    result = node("add", FLOAT, [clean, poison])
+    GRAPH.tainted[result] = (clean, poison)
+    return result

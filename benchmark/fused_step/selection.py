@@ -1,42 +1,42 @@
 """What --fused-step auto, on and off come to on this machine."""
 
-import hashlib
+import contextlib
 import json
 from collections.abc import Callable
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 
-from fused_step.comparison import Comparison, compare
+from fused_step.cache import cached, version
+from fused_step.comparison import Comparison, compare, compare_starts
 from fused_step.kernel import fuse
-from fused_step.cache import cached
 from fused_step.launch import default_target
 from fused_step.rows import replace_rows
 from fused_step.scalars import Unsupported
 from fused_step.unrolling import unroll
 
-# Set this once benchmark/check_fused_step.py has passed on an NVIDIA GPU. Until then `auto` never takes the kernel.
+# Set this once benchmark/check_fused_step.py has passed on an NVIDIA GPU. Until then `auto` never takes the kernel there.
 PROVEN_ON_A_GPU = False
 # Rounding can move a float across a threshold, and that one step then differs by more than rounding.
 MAX_DIFFERING_SHARE = 1e-3
+MIN_GAIN = 1.25  # below this, the choice would turn on the noise of a timing
+MAX_ROWS = 128  # that are compared at a time
 
 
 class Selection(NamedTuple):
     step: Callable
     replace_rows: Callable | None = None
     note: str = ""  # a line for the user
+    step_if: Callable | None = None  # `step` behind a first argument, which lets rows sit out. Only a kernel has it
+    restart_if: Callable | None = None  # likewise
 
 
-def checked(plain: Callable, fused: Callable, start: Callable, random_action: Callable) -> Comparison:
-    """The start-up comparison, which is run once for each kernel and kind of device."""
-    key = jax.random.key(0)
-    args = key, jax.eval_shape(start, key), jax.eval_shape(random_action, key)
+def remembered(fused: Callable, args: tuple, rows: int, work: Callable[[], Comparison]) -> Comparison:
+    """A comparison is run once for each kernel, number of rows and kind of device."""
     program = jax.jit(fused).lower(*args).as_text()  # which holds the kernel, or its checksum
-    path = cached(
-        f"{jax.devices()[0].device_kind} {hashlib.sha256(program.encode()).hexdigest()}",
-        ".json",
-        lambda path: path.write_text(json.dumps(compare(plain, fused, start, random_action))),
-    )
+    description = f"{version()} {jax.local_devices()[0].device_kind} {rows} {program}"
+    path = cached(description, ".json", lambda path: path.write_text(json.dumps(work())))
     result = Comparison(*json.loads(path.read_text()))
     if result.differing_steps > MAX_DIFFERING_SHARE * result.steps:
         where = ", ".join(result.differing_fields[:5])
@@ -46,27 +46,59 @@ def checked(plain: Callable, fused: Callable, start: Callable, random_action: Ca
     return result
 
 
-def select(mode: str, step: Callable, start: Callable, random_action: Callable) -> Selection:
-    """`step(key, state, action)` returns the state first. `start(key)` and `random_action(key)` are for comparing."""
+def reason(error: Exception) -> str:
+    return f"it does not cover {error}" if isinstance(error, Unsupported) else str(error) or repr(error)
+
+
+def select(
+    mode: str,
+    step: Callable,
+    start: Callable,
+    random_action: Callable,
+    rows: int | None = None,
+    restart: Callable | None = None,
+) -> Selection:
+    """`step(key, state, action)` returns the state first. `start(key)` and `random_action(key)` are for comparing.
+
+    The modes are auto, on, off, and keep, which is `on` but goes on without the kernel if it must. On a CPU, `auto`
+    needs the number of `rows` that step together. `restart(key, state)` gives a new start, and is fused too if it can be.
+    """
     on_cpu = jax.default_backend() == "cpu"
     plain = step if on_cpu else unroll(step)
-    declined = lambda reason: Selection(plain, note=f"The fused step is not used: {reason}.")
+
+    def declined(why: str) -> Selection:
+        warning = " This run has used it, so its rounding changes here." if mode == "keep" else ""
+        return Selection(plain, note=f"The fused step is not used: {why.splitlines()[0]}.{warning}")
+
     if mode == "off":
         return Selection(plain)
-    if mode == "auto" and on_cpu:
-        return declined("it is for NVIDIA GPUs")
-    if mode == "auto" and not PROVEN_ON_A_GPU:
+    if mode == "auto" and on_cpu and rows is None:
+        return declined("on a CPU this script takes it only with --fused-step on")
+    if mode == "auto" and not on_cpu and not PROVEN_ON_A_GPU:
         return declined("it has not yet been run on a real GPU. --fused-step on checks it here, and then uses it")
+    rows = min(rows or MAX_ROWS, MAX_ROWS)
+    key = jax.random.key(0)
+    state: Any = jax.eval_shape(start, key)
+    starts = jax.jit(jax.vmap(start))
     try:
         fused = fuse(step, default_target())
-        result = checked(plain, fused, start, random_action)
-    except (RuntimeError, OSError) as error:
-        reason = f"it does not cover {error}" if isinstance(error, Unsupported) else str(error).splitlines()[0]
+        args = (key, state, jax.eval_shape(random_action, key))
+        result = remembered(fused, args, rows, partial(compare, plain, fused, starts, random_action, rows))
+    except Exception as error:  # whatever is wrong with the kernel, the plain step still works
         if mode == "on":
-            raise type(error)(reason if isinstance(error, Unsupported) else error) from error
-        return declined(reason)
-    speed = f"{result.plain_seconds / result.fused_seconds:.2g} times as fast as the plain step"
-    if mode == "auto" and result.fused_seconds >= result.plain_seconds:
-        return declined(f"it is {speed}")
+            raise (Unsupported if isinstance(error, Unsupported) else RuntimeError)(reason(error)) from error
+        return declined(reason(error))
+    gain = result.plain_seconds / result.fused_seconds
+    speed = f"{gain:.{0 if gain >= 10 else 1}f} times as fast as the plain step"
+    if mode == "auto" and gain < MIN_GAIN:
+        return declined(f"it is only {speed}")
+
+    restart_if = None
+    if restart:
+        with contextlib.suppress(Exception):
+            fused_restart = fuse(restart, default_target())
+            remembered(fused_restart, (key, state), rows, partial(compare_starts, fused_restart, starts, rows))
+            restart_if = fused_restart.where
     same = f"{result.steps - result.differing_steps:,} of {result.steps:,}"
-    return Selection(fused, replace_rows, f"The fused step is used: it is {speed}, and equal to it in {same} steps.")
+    note = f"The fused step is used: it is {speed}, and equal to it up to rounding in {same} steps."
+    return Selection(fused, replace_rows, note, fused.where, restart_if)

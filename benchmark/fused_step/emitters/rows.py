@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from fused_step.emitters.interleave import interleaved
 from fused_step.emitters.layout import Layout, Part, cut
 from fused_step.emitters.text import C_TYPES, Emitter, Source, header
 from fused_step.memory import Memory
@@ -30,7 +31,7 @@ class Rows(Emitter):
         self.read = dict.fromkeys(x.data for x in fetches)
         self.written = dict.fromkeys(x.memory for x in everything if isinstance(x, Put))
         self.resident = [memory for memory in self.read | self.written if self.is_copied(memory)]
-        self.pieces = cut(statements)
+        self.pieces = cut(interleaved(statements))
         self.layout = Layout(self.pieces, self.resident, filter(self.stays, fetches))
         self.functions: list[str] = []
         self.part: Part | None = None

@@ -15,7 +15,7 @@ from fused_step.rules.registry import Type, rule
 from fused_step.scalars import BOOL, FALSE, FLOAT, HALF, Scalar, const, convert, counter, held_as, op, require, select
 
 MAX_MATRIX = 64  # rows of one that is factorised
-LOOP_FROM = 256  # multiplications from which a product is a loop over rows
+LOOP_FROM = 1500  # multiplications from which a product is a loop over rows
 MAX_LOOP_BODY = 1024
 
 
