@@ -148,7 +148,7 @@ PRESETS = {  # every row that matches --env-id applies, in this order
     "*-MinAtar": """--total-timesteps 1e7 --num-envs 64 --num-minibatches 8 --learning-rate 5e-3
         --activation relu --no-cnn""",
     "Asterix-MinAtar": "--learning-rate 2e-3 --gae-lambda 0.8 --hidden-size 128",
-    "brax/*": f"{CONTROL} --total-timesteps 5e7 --learning-rate 3e-4 --ent-coef 0 --hidden-size 256",
+    "brax/*": f"{CONTROL} --total-timesteps 5e7 --learning-rate 3e-4 --ent-coef 0",
     "playground/*": f"{CONTROL} --total-timesteps 5e7 --ent-coef 0",
     **{f"{robot}-v?": MUJOCO for robot in ("Ant", "HalfCheetah", "Hopper", "Humanoid", "Walker2d")},
     "LunarLander-v?": """--total-timesteps 1e6 --num-envs 16 --num-steps 256 --num-minibatches 32 --gamma 0.999
