@@ -2,11 +2,11 @@
 
 import ctypes
 import os
-import platform
 import re
 import shlex
 import shutil
 import subprocess
+from collections.abc import Sequence
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
@@ -15,38 +15,37 @@ import jax
 
 from fused_step.cache import cached
 
-# Without the second flag, g++ does not fuse a multiplication and an addition at -O1.
-CXX_FLAGS = "-O1 -fexpensive-optimizations -ffp-contract=fast -std=c++17 -fwrapv -fno-strict-aliasing -fno-math-errno"
-CXX_FLAGS += " -fPIC -w" + (" -march=native" if platform.machine() == "x86_64" else "")
+CXX_FLAGS = "-O2 -std=c++17 -ffp-contract=fast -fwrapv -fno-strict-aliasing -fno-math-errno -fPIC -w"
+GCC_FLAGS = "-fno-tree-ter -fschedule-insns -fsched-pressure"  # which keep independent chains of arithmetic mixed
 # XLA's own division and square root on a GPU are the approximate ones too.
 NVRTC_FLAGS = "--gpu-architecture=compute_75 --std=c++17 --prec-div=false --prec-sqrt=false -w"
 REGISTERED: set[str] = set()
 
 
-def compiler() -> tuple[str, ...]:
-    """The command. Flags in CXX come last, and so win."""
-    program, *flags = shlex.split(os.environ.get("CXX") or "c++")
-    if not shutil.which(program):
-        raise RuntimeError(f"it needs a C++ compiler, and there is no {program}. Install g++ or clang, or set CXX")
-    return program, *CXX_FLAGS.split(), *flags, "-I", jax.ffi.include_dir()
-
-
-def run_compiler(command: tuple[str, ...], source: str, *options: str) -> str:
-    done = subprocess.run([*command, *options, "-x", "c++", "-"], input=source, text=True, capture_output=True)
+def run_compiler(command: Sequence[str], source: str) -> str:
+    done = subprocess.run([*command, "-x", "c++", "-"], input=source, text=True, capture_output=True)
     if done.returncode:
         raise RuntimeError(f"{command[0]} failed: {done.stderr[:2000]}")
     return done.stdout
 
 
 @cache
-def machine(command: tuple[str, ...]) -> str:
-    """The compiler's macros name its version and every feature of this CPU that it will use."""
-    return f"{command} {sorted(run_compiler(command, '', '-dM', '-E').splitlines())}"
+def compiler(cxx: str) -> tuple[list[str], str]:
+    """The command, and its macros, which name its version and every feature of this CPU that it will use."""
+    words = shlex.split(cxx)
+    if not shutil.which(words[0]):
+        raise RuntimeError(f"it needs a C++ compiler, and there is no {words[0]}. Install g++ or clang, or set CXX")
+    command = [*words, *CXX_FLAGS.split(), "-I", jax.ffi.include_dir()]
+    if "__x86_64__" in run_compiler([*words, "-dM", "-E"], "") and "-march" not in cxx:
+        command.append("-march=native")
+    macros = "\n".join(sorted(run_compiler([*command, "-dM", "-E"], "").splitlines()))
+    return command if "__clang__" in macros else command + GCC_FLAGS.split(), macros
 
 
 def library(source: str) -> Path:
-    command = compiler()
-    return cached(machine(command) + source, ".so", lambda path: run_compiler(command, source, "-shared", "-o", str(path)))
+    command, macros = compiler(os.environ.get("CXX") or "c++")
+    build = lambda path: run_compiler([*command, "-shared", "-o", str(path)], source)
+    return cached(f"{command} {macros} {source}", ".so", build)
 
 
 def cpu_target(source: str) -> str:

@@ -223,7 +223,7 @@ ON_INTEGERS |= {"div": lambda a, b: int(a / b), "rem": lambda a, b: a - b * int(
 ON_FLOATS: dict[str, Any] = COMPARISONS | {"add": operator.add, "sub": operator.sub, "mul": operator.mul}
 ON_FLOATS |= {"div": operator.truediv, "neg": operator.neg, "fabs": abs, "sqrt": np.sqrt, "sin": np.sin, "cos": np.cos}
 COMMUTATIVE = {"add", "mul", "max", "min", "eq", "and", "or", "xor"}
-KEEPS_NAN = {"add", "sub", "mul", "div", "neg", "fabs", "sqrt", "sin", "cos", "atan2", "max", "min"}
+KEEPS_NAN = {"add", "sub", "mul", "div", "neg", "sqrt", "sin", "cos", "atan2", "max", "min"}
 
 
 def op(name: str, a: Scalar, b: Scalar | float | None = None) -> Scalar:
@@ -286,7 +286,18 @@ def logic(name: str, a: Scalar, b: Scalar) -> Scalar:
     neutral, absorbing = (TRUE, FALSE) if name == "and" else (FALSE, TRUE)
     if b is absorbing or (b.op == "not" and b.args[0] is a):
         return absorbing
+    if name == "or" and (wider := near_zero(a, b) or near_zero(b, a)):
+        return wider
     return a if b is neutral or b is a else node(name, BOOL, (a, b))
+
+
+def near_zero(exact: Scalar, near: Scalar) -> Scalar | None:
+    """`near`, if these are x == 0 and |x| <= a tolerance, as `isclose` makes them."""
+    if exact.op != "eq" or near.op != "le" or exact.args[1].span != (0, 0):
+        return None
+    size, tolerance = near.args
+    is_size = size.op == "fabs" and size.args[0] is exact.args[0]
+    return near if is_size and tolerance.op == "const" and tolerance.data >= 0 else None
 
 
 def simplify_float(name: str, a: Scalar, b: Scalar) -> Scalar | None:

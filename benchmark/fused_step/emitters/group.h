@@ -3,4 +3,5 @@
 struct Group {
   void* const* buffers;
   long rows[WIDTH];
+  bool in_order;  // each row follows the one before
 };

@@ -29,6 +29,7 @@ static void work_on(Job* job) {
     for (long number = first; number < end; number++) {
       Group group = {job->buffers};
       for (int l = 0; l < WIDTH; l++) group.rows[l] = job->rows[min_(number * WIDTH + l, job->count - 1)];
+      group.in_order = (number + 1) * WIDTH <= job->count && group.rows[WIDTH - 1] - group.rows[0] == WIDTH - 1;
       run_group(slots.memory, group);
     }
     __atomic_fetch_add(&job->finished, end - first, __ATOMIC_RELEASE);

@@ -8,7 +8,8 @@ from fused_step.scalars import Scalar
 from fused_step.schedule import Put, Repeat, Statement, operands
 
 ISSUED = 2  # statements that start in a cycle
-LATENCIES = {"add": 3, "sub": 3, "mul": 2, "div": 11, "sqrt": 15}  # in cycles; the others take 1
+# In cycles; the others take 1. So does a product, which mostly becomes one instruction with the sum that follows it.
+LATENCIES = {"add": 4, "sub": 4, "div": 11, "sqrt": 15, "atan2": 40, "sin": 30, "cos": 30}
 LOOKAHEAD = 2000  # statements
 
 

@@ -21,13 +21,8 @@ template <class V, class T> OUTLINE void scatter(T* array, long size, const Grou
   EACH_LANE(l) array[group.rows[l] * size + address[l]] = x[l];
 }
 
-#if WIDTH == 16
-#define ZIP(k) k, k + 16, k + 1, k + 17, k + 2, k + 18, k + 3, k + 19, k + 4, k + 20, k + 5, k + 21, k + 6, k + 22, k + 7, k + 23
-#elif WIDTH == 8
-#define ZIP(k) k, k + 8, k + 1, k + 9, k + 2, k + 10, k + 3, k + 11
-#else
-#define ZIP(k) k, k + 4, k + 1, k + 5
-#endif
+#define UPPER(d, j) ((j) & d ? WIDTH + (j) - d : (j))
+#define LOWER(d, j) ((j) & d ? WIDTH + (j) : (j) + d)
 
 #ifdef __clang__
 #define SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
@@ -35,51 +30,52 @@ template <class V, class T> OUTLINE void scatter(T* array, long size, const Grou
 #define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, I{__VA_ARGS__})
 #endif
 
-// Interleaving the two halves of a square, once for each bit of its width, transposes it.
-OUTLINE void transpose(const I* from, I* to) {
-  I square[WIDTH], next[WIDTH];
-  EACH_LANE(l) square[l] = from[l];
-  UNROLL for (int done = 1; done < WIDTH; done *= 2) {
-    UNROLL for (int k = 0; k < WIDTH / 2; k++) {
-      next[2 * k] = SHUFFLE(square[k], square[k + WIDTH / 2], ZIP(0));
-      next[2 * k + 1] = SHUFFLE(square[k], square[k + WIDTH / 2], ZIP(WIDTH / 2));
-    }
-    EACH_LANE(l) square[l] = next[l];
+// Exchanging the off-diagonal blocks of each size transposes a square.
+template <int block> INLINE void transpose(I* square) {
+  EACH_LANE(l) if (!(l & block)) {
+    const I upper = square[l];
+    square[l] = SHUFFLE(upper, square[l | block], ALL(UPPER, block));
+    square[l | block] = SHUFFLE(upper, square[l | block], ALL(LOWER, block));
   }
-  EACH_LANE(l) to[l] = square[l];
+  if constexpr (block > 1) transpose<block / 2>(square);
 }
 
 // In squares, of which the last overlaps the one before it.
 template <class V, class T> OUTLINE void copy_in(const T* array, long size, const Group& group, V* cells) {
+  if (size == 1 && group.in_order && sizeof(T) == 4) return (void)__builtin_memcpy(cells, array + group.rows[0], sizeof(V));
   typedef typename Cells<T>::Stored Line __attribute__((vector_size(sizeof(T) * WIDTH)));
-  if (size < WIDTH) {
-    for (int k = 0; k < size; k++) cells[k] = gather<V>(array, size, group, I{} + k);
-    return;
+  for (long k = 0; k < size && size < WIDTH; k++) {
+    V x;
+    EACH_LANE(l) x[l] = array[group.rows[l] * size + k];
+    cells[k] = Cells<T>::from_stored(x);
   }
-  for (long next = 0; next < size; next += WIDTH) {
+  for (long next = 0; next < size && size >= WIDTH; next += WIDTH) {
     const long first = min_(next, size - WIDTH);
-    V square[WIDTH];
+    I square[WIDTH];
     EACH_LANE(l) {
       Line line;
       __builtin_memcpy(&line, array + group.rows[l] * size + first, sizeof line);
-      square[l] = Cells<T>::from_stored(__builtin_convertvector(line, V));
+      square[l] = (I)Cells<T>::from_stored(__builtin_convertvector(line, V));
     }
-    transpose((I*)square, (I*)cells + first);
+    transpose<WIDTH / 2>(square);
+    EACH_LANE(l) cells[first + l] = (V)square[l];
   }
 }
 
 template <class V, class T> OUTLINE void copy_out(T* array, long size, const Group& group, const V* cells) {
+  if (size == 1 && group.in_order && sizeof(T) == 4) return (void)__builtin_memcpy(array + group.rows[0], cells, sizeof(V));
   typedef typename Cells<T>::Stored Line __attribute__((vector_size(sizeof(T) * WIDTH)));
-  if (size < WIDTH) {
-    for (int k = 0; k < size; k++) scatter(array, size, group, I{} + k, cells[k]);
-    return;
+  for (long k = 0; k < size && size < WIDTH; k++) {
+    const V x = Cells<T>::from_stored(cells[k]);
+    EACH_LANE(l) array[group.rows[l] * size + k] = x[l];
   }
-  for (long next = 0; next < size; next += WIDTH) {
+  for (long next = 0; next < size && size >= WIDTH; next += WIDTH) {
     const long first = min_(next, size - WIDTH);
-    V square[WIDTH];
-    transpose((I*)cells + first, (I*)square);
+    I square[WIDTH];
+    EACH_LANE(l) square[l] = (I)cells[first + l];
+    transpose<WIDTH / 2>(square);
     EACH_LANE(l) {
-      const Line line = __builtin_convertvector(Cells<T>::from_stored(square[l]), Line);
+      const Line line = __builtin_convertvector(Cells<T>::from_stored((V)square[l]), Line);
       __builtin_memcpy(array + group.rows[l] * size + first, &line, sizeof line);
     }
   }
