@@ -1333,14 +1333,17 @@ def accelerate(env: Env, mode: str, rows: int | None = None) -> None:
             say("The fused step is not used: it needs the package fused_step, which comes with nnx-rl.")
         return
     restart = None if env.abilities.steps_per_world else env.restart
-    select = partial(import_module("fused_step").select, step=env.advance, start=env.start, rows=rows, restart=restart)
+    select = import_module("fused_step").select
     with blaming(f"--fused-step {mode} cannot be used"):
-        chosen = select(mode, random_action=env.random_action)
+        chosen = select(mode, env.advance, env.start, env.random_action, rows, restart)
     if all(any_process(bool(chosen.step_if), not chosen.step_if)):  # the processes must run one program
-        chosen = select("off", random_action=None)._replace(note="The fused step is not used: not every process takes it.")
+        say("The fused step is not used: some of the processes cannot take it, or find it too slow.")
+        chosen = select("off", env.advance, env.start, env.random_action)
     env.fused = bool(chosen.step_if)
-    kernels = {"advance": chosen.step, "advance_if": chosen.step_if, "restart_if": chosen.restart_if}
-    vars(env).update({name: kernel for name, kernel in kernels.items() if kernel}, replace_rows=chosen.replace_rows)
+    env.advance = chosen.step  # type: ignore[method-assign]
+    env.advance_if = chosen.step_if or env.advance_if  # type: ignore[method-assign]
+    env.restart_if = chosen.restart_if or env.restart_if  # type: ignore[method-assign]
+    env.replace_rows = chosen.replace_rows
     if chosen.note:
         say(chosen.note)
 

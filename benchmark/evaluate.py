@@ -74,7 +74,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--greedy", action="store_true", help="take the most likely action instead of a sampled one")
     parser.add_argument("--policy", default="latest", metavar="NAME", help="policies/NAME.npz; default latest")
     parser.add_argument("--env-kwargs", nargs="+", default=[], metavar="KEY VALUE", help="merged over the run's")
-    parser.add_argument("--video", type=user_path, metavar="FILE", help="one episode, as .gif or .mp4; for brax, .html")
+    parser.add_argument("--video", type=user_path, metavar="FILE", help="one episode, as .gif, .mp4 or brax's .html")
     parser.add_argument("--video-steps", type=int, default=1000, help="cut the video here; default 1000")
     parser.add_argument("--fused-step", choices=["auto", "on", "off"], help="default: the step that the run took")
     options = parser.parse_args(argv)

@@ -37,7 +37,7 @@ import jax.numpy as jnp
 from jax import Array
 
 Work = SimpleNamespace  # a script's arguments, and `repeats`
-Figures = dict[str, float]
+Figures = dict[str, Any]
 
 
 def require(condition: bool, needed: str) -> None:
@@ -183,7 +183,8 @@ def evosax(work: Work) -> Figures:
 
     start = key, strategy.init(init_key, weights, params), jnp.zeros((3, env.observation_size))
     outputs, seconds = time_calls(generation, start, work.repeats)
-    return figures(work, sum(int(steps) for steps, _ in outputs), seconds) | {"final_return": float(outputs[-1][1])}
+    returns = {"final_return": float(outputs[-1][1]), "returns": [round(float(mean), 1) for _, mean in outputs]}
+    return figures(work, sum(int(steps) for steps, _ in outputs), seconds) | returns
 
 
 # ---- brax ----

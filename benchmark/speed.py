@@ -2,6 +2,8 @@
 
     python benchmark/speed.py ppo_trxl_nnx --env-id craftax
     python benchmark/speed.py ppo_nnx --env-id Breakout-MinAtar --peer rejax --peer-python rejax-env/bin/python
+    python benchmark/speed.py ppo_nnx --env-id brax/ant --peer plain
+    python benchmark/speed.py ppo_nnx --env-id brax/ant --step
     JAX_PLATFORMS=cpu python benchmark/speed.py ppo_trxl_nnx --env-id craftax --fused-step on --kernels
 
 Flags that this tool does not know go to the script. Rates leave compilation out.
@@ -13,18 +15,20 @@ import resource
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import kernels
+import step_speed
 from common import git_commit, hardware, load_script, run_tool, user_path
 
-PEERS = ("rejax", "brax-ppo", "evorl-impala", "evosax", "brax-es")
+PEERS = ("plain", "rejax", "brax-ppo", "evorl-impala", "evosax", "brax-es")
 
 
 def peak_memory_gib() -> float:
@@ -75,9 +79,13 @@ def time_environment(env: Any, state: Any, count: int, steps: int, repeats: int,
             action = jax.random.randint(keys[0], (count, len(env.choices)), 0, jnp.array(env.choices))
         else:
             action = jax.random.uniform(keys[0], (count, env.num_outputs), minval=-1)
-        obs, state, reward, *_ = jax.vmap(env.step)(keys[1:], carry[1], action)
+        if hasattr(env, "advance"):
+            return jax.vmap(env.advance)(keys[1:], carry, action)
+        obs, state, reward, *_ = jax.vmap(env.step)(keys[1:], carry[1], action)  # of a script of format 1
         return (obs, state), reward + carry[0].sum(-1)  # every output is used, so none is optimised away
 
+    if hasattr(state, "obs"):
+        state = (state.obs, state.state)
     keys = jax.random.split(jax.random.key(0), steps)
     run = jax.jit(lambda start: jax.lax.scan(step, start, keys), compiler_options=options)
     return median_seconds(lambda: run(state), repeats)
@@ -87,12 +95,10 @@ def time_parts(script: Any, args: Any, env: Any, state: Any, update_seconds: flo
     """The environment alone and, for the gradient scripts, how an update's time is split. On one device."""
     key, options = jax.random.key(0), getattr(script, "XLA_OPTIONS", {}).get(jax.default_backend())
     if not hasattr(script, "rollout"):
-        start = jax.jit(jax.vmap(env.reset))(jax.random.split(key, args.pop_size))
+        start = jax.jit(jax.vmap(getattr(env, "start", env.reset)))(jax.random.split(key, args.pop_size))
         seconds = time_environment(env, start, args.pop_size, 50, repeats, options)
         return {"environment_steps_per_second": args.pop_size * 50 / seconds}
-    envs = state.actors.envs
-    obs = envs.obs if script.FORMAT_VERSION == 1 else envs.timestep.obs
-    environment = time_environment(env, (obs, envs.state), args.num_envs, args.num_steps, repeats, options)
+    environment = time_environment(env, state.actors.envs, args.num_envs, args.num_steps, repeats, options)
     rollout = jax.jit(lambda state: script.rollout(args, env, state, key), compiler_options=options)
     rollout_seconds = median_seconds(lambda: rollout(state), repeats)
     return {
@@ -112,11 +118,37 @@ def time_peer(peer: str, python: str, args: Any, repeats: int) -> dict[str, floa
     return json.loads(done.stdout.splitlines()[-1])
 
 
-def measure(script: Any, args: Any, options: argparse.Namespace) -> dict[str, float]:
-    # The peers go first, before this process takes the accelerator's memory.
-    peers = {peer: time_peer(peer, options.peer_python, args, options.repeats) for peer in options.peer}
+def time_plain(options: argparse.Namespace, flags: list[str]) -> dict[str, float]:
+    """The same script with --fused-step off, in a process of its own."""
+    with tempfile.NamedTemporaryFile("r") as file:
+        own = ["--fused-step", "off", "--training-only", "--repeats", str(options.peer_repeats), "--json", file.name]
+        if subprocess.run([sys.executable, __file__, options.script, *flags, *own], stdout=subprocess.PIPE).returncode:
+            raise ValueError("--peer plain failed")
+        figures = json.load(file)
+    kept = ("update_seconds", "compile_seconds", "compiled_memory_gib", "peak_memory_gib")
+    return {"steps_per_second": figures["training_steps_per_second"]} | {name: figures[name] for name in kept}
+
+
+def measure(script: Any, args: Any, options: argparse.Namespace, flags: list[str]) -> dict[str, Any]:
+    if options.kernels:
+        return kernels.count(script, args)
+    if options.start_up:
+        return step_speed.start_up_figures(script.__file__, flags)
+    if options.step:
+        args, env = script.set_up(replace(args, fused_step="off"))
+        return step_speed.step_figures(env, getattr(args, "num_envs", 0) or args.pop_size, options.repeats)
+
+    peers = {}  # they go first, before this process takes the accelerator's memory
+    for peer in options.peer:
+        if peer == "plain":
+            peers[peer] = time_plain(options, flags)
+        else:
+            peers[peer] = time_peer(peer, options.peer_python, args, options.peer_repeats)
+    started = time.perf_counter()
     args, env = script.set_up(args)
-    state, figures = time_training(script, args, env, options.repeats)
+    figures = {"set_up_seconds": time.perf_counter() - started}  # with the fused step's building and comparison
+    state, training = time_training(script, args, env, options.repeats)
+    figures |= training
     rate = figures["training_steps_per_second"]
     if not options.training_only:
         figures |= time_parts(script, args, env, state, figures["update_seconds"], options.repeats)
@@ -134,20 +166,27 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("script", help="one of the scripts by name, or the path of a fork")
     parser.add_argument("--repeats", type=int, default=5, help="updates to time")
     parser.add_argument("--training-only", action="store_true", help="skip the parts, which compile separately")
-    parser.add_argument("--peer", choices=PEERS, action="append", default=[], help="also time this library")
+    parser.add_argument(
+        "--peer", choices=PEERS, action="append", default=[], help="also time this library, or plain: us unfused"
+    )
     parser.add_argument("--peer-python", default=sys.executable, help="the Python that has the peer")
+    parser.add_argument("--peer-repeats", type=int, help="updates of a peer to time; default --repeats")
+    parser.add_argument("--step", action="store_true", help="time only the environment's step, fused and plain")
+    parser.add_argument("--start-up", action="store_true", help="time only a run's start, with and without caches")
     parser.add_argument("--kernels", action="store_true", help="time nothing, but count the kernels for an H100")
     parser.add_argument("--json", type=user_path, help="also write the figures to this file")
     options, flags = parser.parse_known_args(argv)
-    if options.repeats < 1:
-        raise ValueError("--repeats must be at least 1")
+    options.peer_repeats = options.repeats if options.peer_repeats is None else options.peer_repeats
+    if min(options.repeats, options.peer_repeats) < 1:
+        raise ValueError("--repeats and --peer-repeats must be at least 1")
     script = load_script(options.script)
     args = script.parse_args(flags)
-    figures = kernels.count(script, args) if options.kernels else measure(script, args, options)
+    figures = measure(script, args, options, flags)
     machine = hardware([device.device_kind for device in jax.devices()])
     print(f"{options.script} on {args.env_id}, {machine}, jax {jax.__version__}")
     for name, value in figures.items():
-        print(f"  {name.replace('_', ' '):42}{value:>14,.{0 if value >= 1000 else 3 if value >= 0.1 else 4}f}")
+        digits = "" if isinstance(value, list) else f">14,.{0 if value >= 1000 else 3 if value >= 0.1 else 4}f"
+        print(f"  {name.replace('_', ' '):42}{value:{digits}}")
     if options.json:
         record = {"command": sys.argv, "commit": git_commit(), "hardware": machine, "jax": jax.__version__}
         options.json.write_text(json.dumps(record | figures, indent=2) + "\n")

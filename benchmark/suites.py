@@ -42,6 +42,7 @@ MYSTERY_PATH = "--total-timesteps 1e8 --num-envs 32 --update-epochs 3 --trxl-mem
 SMALL_BOARD = "--env-kwargs num_rows 6 num_cols 6"
 MINATAR = {"Breakout": 28, "Asterix": 15, "Freeway": 58, "SpaceInvaders": 131}  # PPO's scores in gymnax's README
 BRAX = {"ant": 5000, "halfcheetah": 4000, "hopper": 1400, "humanoid": 5000}
+SMALL_ES = "--network mlp --hidden-size 32 --pop-size 256 --eval-size 8 --weight-decay 0.3 --total-generations 400"
 SSL = {"GoToPose": 0.95, "Intercept": 0.8, "Shoot": 0.8, "BallPlacement": 0.8}
 CARTPOLE = [
     Task(PPO, "CartPole-v1", at_least=475),
@@ -90,6 +91,7 @@ SUITES = {
         ),
         *(Task(PPO, f"brax/{name}", "", mark) for name, mark in BRAX.items()),
         Task(IMPALA, "brax/ant"),
+        Task(ES, "brax/ant", SMALL_ES, at_least=2000, metric=CENTRE),
     ],
     "ssl": [
         *(Task(PPO, f"ssl/{name}", at_least=mark, metric=SUCCESS) for name, mark in SSL.items()),

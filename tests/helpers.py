@@ -34,7 +34,7 @@ def kind(script):
 def tiny_flags(script, flags="", updates=4):
     budget = f"--total-generations {updates}" if kind(script) == "es" else f"--total-timesteps {64 * updates}"
     env = "" if "--env-id" in flags else "--env-id toy_envs:bounded --env-kwargs offset 100"
-    return f"{TINY[kind(script)]} {env} {budget} --eval-episodes 0 {flags}".split()
+    return f"{TINY[kind(script)]} {env} {budget} --eval-episodes 0 --fused-step off {flags}".split()
 
 
 def tiny(script, flags="", updates=4):

@@ -64,6 +64,13 @@ def test_the_speed_tool_counts_the_steps_of_an_update_and_times_each_part(one_sc
     assert all(figures[name] > 0 for name in ("environment_steps_per_second", "compile_seconds", "compiled_memory_gib"))
 
 
+def test_the_speed_tool_times_the_step_fused_and_plain(one_script, monkeypatch):
+    monkeypatch.setattr("step_speed.SECONDS", 0.01)
+    speed.main([one_script.__file__, *tiny_flags(one_script), "--step", "--repeats", "1", "--json", "speed.json"])
+    figures = json.loads(Path("speed.json").read_text())
+    assert figures["fused_over_plain"] == figures["fused_steps_per_second"] / figures["plain_steps_per_second"] > 0
+
+
 def test_proof_of_memory_follows_its_rules(one_script):
     env = one_script.make_env("benchmark.memory_tasks:proof_of_memory")
     reset, step, starts = jax.jit(env.reset), jax.jit(env.step), set()

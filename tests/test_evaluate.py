@@ -17,6 +17,7 @@ import pytest
 import video
 from common import ROOT, load_script
 from PIL import Image, ImageSequence
+from robot_picture import BODY, draw_robot
 
 TINY = "--total-timesteps 128 --num-envs 4 --num-steps 16 --num-minibatches 1 --update-epochs 1 --hidden-size 8"
 
@@ -177,6 +178,15 @@ def test_brax_replay_holds_every_state(tmp_path):
     replay = json.loads(zlib.decompress(base64.b64decode(packed)))
     assert len(replay["states"]["x"]) == 4
     assert replay["opt"]["timestep"] == pytest.approx(0.02)  # a step is four physics substeps of 5 ms
+
+
+def test_a_robot_is_drawn_where_its_joints_put_it(tmp_path):
+    env = make_env("brax/inverted_pendulum", backend="spring")
+    assert video.film(env, Idle([1]), 0, True, 3, tmp_path / "a.gif")[0] == 3
+    model = env.source[0].brax.sys.mj_model
+    upright, leaning = (np.argwhere((draw_robot(model, [0, tilt]) == BODY).all(-1)) for tilt in (0, 1))
+    assert upright[:, 0].min() < leaning[:, 0].min() - 20  # the pole's tip is lower
+    assert leaning[leaning[:, 0].argmin(), 1] > upright[upright[:, 0].argmin(), 1] + 20  # and further right
 
 
 def test_what_cannot_be_drawn_is_refused_before_playing(tmp_path):

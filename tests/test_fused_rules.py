@@ -1,5 +1,6 @@
 """Each rule of the kernel compiler against JAX itself, on seeded random shapes, indices and programs."""
 
+import itertools
 from functools import partial
 
 import fused_step
@@ -10,8 +11,10 @@ import pytest
 from fused_step.rules import RULES
 from fused_step.rules.elementwise import FROM_LIBM
 from jax import lax
+from jax.ad_checkpoint import checkpoint_name
 
-ROWS = 24
+ROWS = 21  # which fills no vector
+TARGETS = ["vectors", "warp", "rows"]
 FLOATS = [0.0, -0.0, 0.5, -0.5, 1.0, -1.0, 2.5, np.inf, -np.inf, np.nan, 3e9, -3e9]
 INTEGERS = ["int32", "uint32", "int8", "uint8", "int16"]
 
@@ -29,7 +32,7 @@ def draw(random, dtype, *shape):
     return np.where(random.random(shape) < 0.25, awkward, usual).astype(dtype)
 
 
-def assert_same(function, *batches, target="cpu"):
+def assert_same(function, *batches, target="vectors"):
     expected = jax.jit(jax.vmap(function))(*batches)
     actual = jax.jit(jax.vmap(fused_step.fuse(function, target)))(*batches)
     assert jax.tree.structure(actual) == jax.tree.structure(expected)
@@ -180,16 +183,85 @@ def random_numbers(random):
     return function, jax.random.split(jax.random.key(random.integers(100)), ROWS), draw(random, "int32")
 
 
+def long_axes(random):
+    def function(x, n, places):
+        out = [jnp.sort(x[0]), jnp.argsort(n, axis=1), lax.top_k(x[1], 5), lax.top_k(n[:, :9], 3), n @ n.T, n.T @ n]
+        out += [f(y, axis=1) for f in (jnp.argmax, jnp.argmin, jnp.max) for y in (x, n, n > 5)]
+        out += [f(n, 1, back) for f in (lax.cumsum, lax.cummax) for back in (False, True)]
+        out += [(n[0, :, None] == n[1]).sum(1), jnp.tile(n[0], 5) @ jnp.tile(n[1], 5), n[:, :0].sum(1)]
+        for mode in ("clip", "drop"):
+            out += [n.T.at[places].add(n.T, mode=mode), x[0].at[places].max(x[1], mode=mode)]
+            out += [n[0].astype("int8").at[places].add(100, mode=mode), (n[0] > 0).at[places].set(True, mode=mode)]
+        out.append(jnp.cumsum(n[2])[30])  # one sum, which needs 31 cells
+        board = jnp.zeros(100, int)
+        for k in range(6):
+            board = board.at[places[k]].add(k + board[places[k + 1]])
+        return out, board, n[0].at[np.arange(40) % 7].add(n[1]), n.at[np.arange(9)[::-1], 3].set(n[0, :9])
+
+    return function, draw(random, "float32", 2, 40), draw(random, "int32", 12, 40), draw(random, "int32", 40)
+
+
+def long_loops(random):
+    def function(x, n, board):
+        def inner(carry, y):
+            steps = lax.while_loop(lambda c: c[0] > 1, lambda c: (c[0] // 3, c[1] + 1), (abs(carry[0] + y), 0))[1]
+            board = carry[1].at[y % 300].add(steps + carry[1][carry[0] % 300])
+            return (carry[0] * 5 + steps, board), (steps, board[:20])
+
+        def outer(carry, _):
+            return lax.scan(inner, (carry[0], jnp.roll(carry[1], 1)), n, reverse=True)
+
+        nested = lax.scan(outer, (n[0], board), length=70)
+        summing = lax.while_loop(lambda c: c[0] < n[1] % 5, lambda c: (c[0] + 1, c[1] + c[1].sum()), (0, board))
+        by_cell = jax.vmap(lambda k: lax.while_loop(lambda c: c > 3, lambda c: c // 2, k))(n[:5])
+        decayed = lax.scan(lambda c, y: (0.5 * c + y, c), 0.0, x)
+        rare = lax.cond(n[2] > 6, lambda: lax.fori_loop(0, 99, lambda k, c: c[::-1] + k, board), lambda: board)
+        draws = lax.scan(lambda key, _: tuple(jax.random.split(key)), jax.random.key(n[3]), length=80)
+        empty = lax.scan(lambda c, y: (c + y, c), n[0], n[:0])
+        return nested[0], nested[1][0].sum(0), nested[1][1][-1, 0], summing, by_cell, decayed, rare, draws, empty
+
+    return function, draw(random, "float32", 100), draw(random, "int32", 67), draw(random, "int32", 300)
+
+
+def linear_algebra(random):
+    def function(a, b, unsound):
+        positive = a @ a.T + 4 * jnp.eye(4)
+        shuffled = positive[::-1]  # which needs its pivots
+        out = [jnp.linalg.cholesky(positive), jnp.linalg.cholesky(jnp.diag(unsound)), jnp.linalg.det(shuffled) / 1e3]
+        out += [jnp.linalg.solve(shuffled, b), jnp.linalg.inv(shuffled), lax.linalg.lu(shuffled)[1:]]
+        for left, lower, transposed, unit in itertools.product([False, True], repeat=4):
+            options = {"left_side": left, "lower": lower, "transpose_a": transposed, "unit_diagonal": unit}
+            out.append(lax.linalg.triangular_solve(positive / 8, b if left else b.T, **options))
+        return out
+
+    a, b = (random.uniform(-1, 1, (ROWS, 4, columns)).astype("float32") for columns in (4, 2))
+    return function, a, b, random.uniform(-1, 4, (ROWS, 3)).astype("float32")
+
+
+def wrappers(random):
+    def function(x):
+        through = [jax.checkpoint(jnp.sin), jax.grad(lambda y: (y * y).sum())]
+        chosen = lax.platform_dependent(x, cuda=jnp.sin, cpu=jnp.cos, default=jnp.tanh)
+        return [f(x) for f in through], chosen, jax.device_put(x), checkpoint_name(x, "x")
+
+    return function, random.normal(size=(ROWS, 3)).astype("float32")
+
+
 CASES = [floats, integers, moves, indexing, along_axes, control_flow, random_numbers]
+CASES += [long_axes, long_loops, linear_algebra, wrappers]
 
 
 @pytest.mark.parametrize("case", CASES)
-@pytest.mark.parametrize(("seed", "target"), [(0, "vectors"), (1, "warp"), (2, "rows")])
+@pytest.mark.parametrize(("seed", "target"), list(enumerate(TARGETS)))
 def test_rules_match_jax(case, seed, target, optimised):
-    assert_same(*case(np.random.default_rng(seed)), target=target)
+    function, *batches = case(np.random.default_rng(seed))
+    if (case, target) == (long_loops, "warp"):  # a CPU plays a warp's waiting slowly
+        batches = [x[:1] for x in batches]
+    assert_same(function, *batches, target=target)
 
 
-def test_the_cases_use_every_rule(monkeypatch):
+def test_the_cases_use_every_rule(monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     unused = set(RULES)
 
     def noting(name, rule, /, *args, **params):
@@ -202,7 +274,7 @@ def test_the_cases_use_every_rule(monkeypatch):
     for case in CASES:
         function, *batches = case(np.random.default_rng(0))
         jax.eval_shape(jax.vmap(fused_step.fuse(function)), *batches)
-    assert unused <= {"rint", "closed_call", "custom_vjp_call"}  # which share their rules with others
+    assert unused <= {"closed_call", "custom_vjp_call", "checkpoint", "remat2"}  # which share their rules with others
 
 
 def random_program(random):
@@ -239,20 +311,98 @@ def test_random_programs_update_their_state_in_place(seed):
     random = np.random.default_rng(seed)
     state = tuple(random.integers(100, size=(2, ROWS, 3, 10, 10), dtype="int32"))
     index = random.integers(-4, 12, (ROWS, 6), dtype="int32")
-    assert_same(random_program(random), state, index, target="warp" if seed % 3 else "cpu")
+    assert_same(random_program(random), state, index, target=TARGETS[seed % 3])
+
+
+def random_loops(random, depth=0):
+    """Arithmetic on a vector and a matrix, with zeros, choices and loops that nest. It stays small, or becomes NaN."""
+    zeros = np.float32(random.random((5, 5)) < 0.4)
+    moves = [
+        lambda v, m: (jnp.sin(zeros @ v), m),
+        lambda v, m: (v, jnp.tanh(m * zeros + v[:, None] / 4)),
+        lambda v, m: (jnp.where(jnp.isnan(v), 0.5, v), jnp.where(jnp.isfinite(m), m, 0.25)),
+        lambda v, m: (jnp.maximum(v * zeros[0], m[1] - 1), m.T),
+        lambda v, m: (v.at[1].set(0 * m[2, 3]), m.at[jnp.isnan(v).sum() % 5].set(v / 2)),
+    ]
+    steps = [moves[random.integers(len(moves))] for _ in range(3)]
+    inner = random_loops(random, depth + 1) if depth < 3 else None
+    kind = random.choice(["scan", "while", "cond"] if depth else ["scan"])
+    length = 66 if depth == random.integers(2) else 2
+
+    def program(v, m, n):
+        v, m = steps[0](v, m)
+        if inner and kind == "scan":
+            (v, m), _ = lax.scan(lambda c, k: (inner(*c, n + k), None), (v, m), jnp.arange(length))
+        elif inner and kind == "while":
+            _, v, m = lax.while_loop(lambda c: c[0] > 0, lambda c: (c[0] - 1, *inner(*c[1:], n)), (n % 3, v, m))
+        elif inner:
+            v, m = lax.cond(n % 2 == 0, inner, lambda v, m, n: (v, m), v, m, n // 2)
+        return steps[2](*steps[1](v, m))
+
+    return program
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_programs_with_nested_loops_and_nan(seed):
+    random = np.random.default_rng(seed)
+    v, m = (random.uniform(-1, 1, (ROWS, *shape)).astype("float32") for shape in [(5,), (5, 5)])
+    for x in (v, m):
+        odd = random.random(x.shape) < 0.03
+        x[odd] = random.choice([np.nan, np.inf, -np.inf], odd.sum())
+    assert_same(random_loops(random), v, m, random.integers(9, size=ROWS, dtype="int32"), target=TARGETS[seed % 3])
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_product_with_zero_is_nan_exactly_where_jax_makes_it_so(target):
+    axis = np.float32([0, 0, 1])
+
+    def function(x, y):
+        turned = jnp.cross(jnp.cross(x, axis) + y * axis, y)
+        return x * axis, turned, jnp.where(turned > 0, 1, 2), jnp.sqrt(x @ axis), 1 / (1 + 0 * x), (x * 0).max()
+
+    random = np.random.default_rng(0)
+    x, y = random.choice(np.float32([1, -2, 3, 0.5, 4, 0, np.inf, np.nan]), (2, 500, 3))
+    assert_same(function, x, y, target=target)
+
+
+@pytest.mark.parametrize(
+    ("name", "low", "high"),
+    [
+        *((name, -300, 300) for name in ("sin", "cos", "atan", "floor", "ceil")),
+        *((name, -0.9999, 1) for name in ("sin", "tan", "asin", "acos", "expm1", "log1p", "tanh")),
+        *((name, 1e-9, 1e9) for name in ("log", "log1p", "sqrt", "sin", "tanh")),
+        ("exp", -87, 88.5),
+    ],
+)
+def test_the_vector_maths_is_within_four_ulps_of_float64(name, low, high):
+    x = (np.geomspace if low > 0 else np.linspace)(low, high, 20_001).astype("float32")
+    expected = getattr(np, name)(np.float64(x))
+    actual = jax.vmap(fused_step.fuse(getattr(lax, name), "vectors"))(x)
+    assert (abs(actual - expected) / np.spacing(np.float32(abs(expected)))).max() <= 4
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_keys_in_memory_keep_both_words(target):
+    def function(key, start):
+        window = lax.dynamic_slice(jax.random.split(key, 2000), (start,), (100,))
+        return jax.vmap(lambda k: jax.vmap(jax.random.bits)(jax.random.split(k, 20)))(window), window[::-1]
+
+    assert_same(function, jax.random.split(jax.random.key(0), 3), np.int32([0, 700, 5000]), target=target)
 
 
 @pytest.mark.parametrize(
     ("function", "words"),
     [
         (jnp.fft.fft, "complex64|fft"),
-        (lambda x: lax.top_k(x, 2), "operation top_k"),
-        (jnp.sort, "sort of more than 32"),
+        (lambda x: jnp.linalg.eigh(x[:4].reshape(2, 2)), "operation eigh"),
+        (lambda x: jnp.sort(jnp.tile(x, 6)), "sort of more than 1024"),
+        (lambda x: jnp.linalg.cholesky(jnp.diag(x)), "cholesky of a matrix with more than 64 rows"),
         (lambda x: x.astype("bfloat16") * 2, "bfloat16"),
         (lambda x: jax.pure_callback(np.sin, x, x), "pure_callback"),
         (lambda x: x.at[0].apply(jnp.sin), "scatter that applies"),
-        (lambda x: lax.scan(lambda c, y: (c + y, c), 0.0, x), "scan over"),
-        (lambda x: lax.while_loop(lambda c: c < 9, lambda c: (x * c).sum(), 1.0), "depends on a while loop"),
+        (lambda x: x.at[0].apply(lambda y: 1.0), "scatter that applies"),
+        (lambda x: x.at[0].apply(lambda y: y), "scatter that applies"),
+        (lambda x: lax.scan(lambda c, y: (c + jax.pure_callback(np.sin, y, y), c), 0.0, x), "pure_callback"),
         (lambda x: jax.random.uniform(jax.random.key(0, impl="rbg")), "key<rbg>"),
     ],
 )

@@ -3,14 +3,17 @@
 from functools import partial
 
 import check_fused_step
+import evaluate
 import fused_step
 import jax
 import jax.numpy as jnp
 import kernels
 import numpy as np
 import pytest
+import sweep
 from fused_step import selection
-from fused_step.launch import cpu_target
+from fused_step.comparison import Judge, nudged
+from fused_step.emitters.text import OPERATORS
 from helpers import assert_trees_close, failure, finish, launch, rows, tiny_flags, train, weights
 
 SMALL = [
@@ -22,19 +25,56 @@ SMALL = [
     "ssl/GoToPose",
     "ssl/ShootReal",
 ]
-MINATAR = [f"{game}-MinAtar" for game in ("Asterix", "Breakout", "Freeway", "SpaceInvaders")]
+MINATAR = [f"{game}-MinAtar" for game in ("Asterix", "Breakout", "Freeway", "Seaquest", "SpaceInvaders")]
 
 
 @pytest.mark.parametrize("env_id", [*SMALL, *MINATAR, "craftax-classic"])
 def test_an_environment_equals_its_own_step(one_script, env_id):
-    found = check_fused_step.check(one_script.make_env(env_id), "warp", rows=8, steps=120, scene_steps=1000)
-    assert found.differing_steps == 0, found.differing_fields
+    judge = check_fused_step.check(one_script.make_env(env_id), "cpu", rows=8, steps=120, scene_steps=1000).judge
+    assert judge.differing_steps == 0, judge.differing_fields
 
 
-def test_craftax_equals_its_own_step_at_every_action_floor_and_achievement(one_script):
-    found = check_fused_step.check(one_script.make_env("craftax"), "warp", rows=32, steps=400, scene_steps=2)
-    assert found.differing_steps == 0, found.differing_fields
+@pytest.mark.parametrize("target", ["warp", "rows"])
+@pytest.mark.parametrize("env_id", ["ssl/ShootReal", "Asterix-MinAtar", "Seaquest-MinAtar"])
+def test_the_other_targets_do_too(one_script, env_id, target):
+    judge = check_fused_step.check(one_script.make_env(env_id), target, rows=4, steps=60, scene_steps=1000).judge
+    assert judge.inexact_steps == 0, judge.differing_fields
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["warp", "vectors"])
+def test_craftax_equals_its_own_step_at_every_action_floor_and_achievement(one_script, target):
+    found = check_fused_step.check(one_script.make_env("craftax"), target, rows=32, steps=400, scene_steps=2)
+    assert found.judge.inexact_steps == 0, found.judge.differing_fields
     assert (found.actions, found.floors, found.achievements) == ({*range(43)}, {*range(9)}, {*range(67)})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["positional", "spring", "generalized", "mjx", "playground"])
+def test_each_physics_backend_equals_its_own_step_up_to_rounding(one_script, backend):
+    name = ("playground/CartpoleBalance",) if backend == "playground" else ("brax/hopper", {"backend": backend})
+    judge = check_fused_step.check(one_script.make_env(*name), "cpu", rows=16, steps=100, scene_steps=50).judge
+    assert judge.differing_steps == 0, judge.differing_fields
+
+
+@pytest.mark.parametrize(
+    ("fault", "fields"),
+    [
+        (lambda x, n: (x * (1 + 2e-7), n), []),
+        (lambda x, n: (x * 1.001, n), ["0"]),
+        (lambda x, n: (x.at[3].set(jnp.nan), n), ["0"]),
+        (lambda x, n: (x, n.at[5].add(1)), ["1"]),
+    ],
+)
+def test_the_judge_lets_rounding_pass_and_nothing_more(fault, fields):
+    step = lambda x, n: (jnp.sin(100 * x), n + 1)  # which makes one ulp a hundred
+    before = (jnp.linspace(1.1, 1.9, 1000), jnp.arange(1000))
+    judge = Judge()
+    judge.add(step(*before), fault(*step(*before)), step(*nudged(jax.random.key(0), before)))
+    assert list(judge.differing_fields) == fields
+    judge = Judge()
+    judge.add(step(*before), step(*nudged(jax.random.key(1), before)), step(*nudged(jax.random.key(0), before)))
+    assert judge.inexact_steps > 0 == judge.differing_steps
 
 
 def walk(key, state, action):
@@ -60,6 +100,21 @@ def test_it_works_alone_and_inside_scan_and_nested_vmap():
     assert_trees_close(*(jax.jit(jax.vmap(partial(rollout, step)))(keys) for step in (fused_step.fuse(walk), walk)))
 
 
+def test_it_takes_keyword_arguments():
+    key = jax.random.key(0)
+    assert_trees_close(fused_step.fuse(walk)(key, action=3, state=start(key)), walk(key, start(key), 3))
+
+
+@pytest.mark.parametrize("target", ["vectors", "rows", "warp"])
+def test_rows_that_sit_out_keep_their_state_and_give_zeros(target):
+    keys = jax.random.split(jax.random.key(0), 37)
+    args = (keys, jax.vmap(start)(keys), jax.vmap(random_action)(keys))
+    state, total = jax.vmap(walk)(*args)
+    for active in (np.arange(37) % 3 == 1, np.zeros(37, bool)):
+        expected = (jnp.where(active[:, None], state, args[1]), total * active)
+        assert_trees_close(jax.vmap(fused_step.fuse(walk, target).where)(active, *args), expected)
+
+
 @pytest.mark.parametrize("target", ["cpu", "warp"])
 def test_replaced_rows_match_numpy(target):
     random = np.random.default_rng(0)
@@ -81,22 +136,24 @@ def test_the_fallback_unrolls_nested_loops_and_keeps_the_result():
 
 def test_the_start_up_comparison_catches_a_wrong_kernel_and_is_cached(monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    assert "equal to it in 8,192 of 8,192" in fused_step.select("on", walk, start, random_action).note
+    assert "up to rounding in 4,096 of 4,096" in fused_step.select("on", walk, start, random_action).note
     with monkeypatch.context() as patch:
         patch.setattr(selection, "compare", None)
         assert fused_step.select("on", walk, start, random_action).replace_rows
-    monkeypatch.setitem(fused_step.source.EXPRESSIONS, "add", "{0} - {1}")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "another"))
+    monkeypatch.setitem(OPERATORS, "xor", "|")
     with pytest.raises(RuntimeError, match="differs from the plain step"):
         fused_step.select("on", walk, start, random_action)
+    assert fused_step.select("auto", walk, start, random_action, rows=64).step is walk
 
 
 @pytest.mark.parametrize(
     ("proven", "step", "seconds", "words"),
     [
         (False, walk, 0.5, "not used: it has not yet been run on a real GPU"),
-        (True, walk, 0.5, "is used: it is 2 times"),
-        (True, walk, 2.0, "not used: it is 0.5 times"),
-        (True, lambda key, state, action: (jnp.sort(state), 0), 0.5, "not used: it does not cover sort"),
+        (True, walk, 0.5, "is used: it is 2.0 times"),
+        (True, walk, 2.0, "not used: it is only 0.5 times"),
+        (True, lambda key, state, action: (state, jnp.fft.fft(state)), 0.5, "not used: it does not cover"),
     ],
 )
 def test_auto_on_a_gpu_takes_only_a_proven_and_faster_kernel(monkeypatch, tmp_path, proven, step, seconds, words):
@@ -109,11 +166,57 @@ def test_auto_on_a_gpu_takes_only_a_proven_and_faster_kernel(monkeypatch, tmp_pa
     assert words in chosen.note and "\n" not in chosen.note and bool(chosen.replace_rows) == words.startswith("is used")
 
 
-def test_a_missing_compiler_is_named(monkeypatch, tmp_path):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+@pytest.fixture
+def timed_as(monkeypatch, tmp_path):
+    """Make the kernel this many times as fast as the plain step, whatever the clock says."""
+
+    def set_gain(gain):
+        monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / f"gain-{gain}"))
+        monkeypatch.setattr(selection, "compare", lambda *_: selection.Comparison(100, 0, [], gain, 1.0))
+
+    return set_gain
+
+
+@pytest.mark.parametrize(("first", "later"), [(3.0, 0.5), (0.5, 3.0)])
+def test_a_run_keeps_the_step_that_auto_first_chose_and_resumes_exactly(one_script, timed_as, first, later):
+    timed_as(first)
+    train(one_script, "whole", "--fused-step auto")
+    train(one_script, "resumed", "--fused-step auto --stop-after-updates 2")
+    timed_as(later)
+    train(one_script, "resumed", "--fused-step auto")
+    assert one_script.read_config("resumed")["fused"] is (first > 1)
+    assert_trees_close(weights("resumed"), weights("whole"))
+
+
+def test_a_sweep_and_its_evaluation_take_the_kernel(one_script, timed_as, capsys):
+    timed_as(3.0)
+    for mode in ("auto", "off"):
+        flags = tiny_flags(one_script, f"--eval-episodes 4 --fused-step {mode} --run-dir {mode}")
+        sweep.main([one_script.__file__, "--seeds", "2", *flags])
+        assert one_script.read_config(f"{mode}/seed-2")["fused"] is (mode == "auto")
+    assert_trees_close(weights("auto/seed-2"), weights("off/seed-2"), 1e-4)
+    for flags, fused in (([], True), (["--fused-step", "off"], False)):
+        capsys.readouterr()
+        evaluate.main(["auto/seed-2", "--episodes", "4", *flags])
+        assert ("The fused step is used" in capsys.readouterr().out) is fused
+
+
+def test_without_a_compiler_a_run_goes_on_and_says_why(one_script, timed_as, monkeypatch, capsys):
+    timed_as(3.0)
+    train(one_script, "begun", "--fused-step auto --stop-after-updates 1")
     monkeypatch.setenv("CXX", "no-such-compiler")
-    with pytest.raises(RuntimeError, match="there is no no-such-compiler"):
-        cpu_target("// never built")
+    for run_dir in ("new", "begun"):
+        capsys.readouterr()
+        assert train(one_script, run_dir, "--fused-step auto")["updates"] == 4
+        (line,) = [line for line in capsys.readouterr().out.splitlines() if "fused step" in line]
+        assert "there is no no-such-compiler. Install g++" in line
+        assert ("rounding changes" in line) == (run_dir == "begun")
+    assert "no no-such-compiler" in failure(one_script, capsys, tiny_flags(one_script, "--fused-step on"), 2)
+
+
+def test_a_script_that_cannot_record_the_choice_is_not_given_the_kernel(timed_as):
+    timed_as(3.0)
+    assert fused_step.select("auto", walk, start, random_action).step is walk
 
 
 def test_a_run_may_change_the_flag_and_equals_a_plain_one(script):
@@ -124,9 +227,10 @@ def test_a_run_may_change_the_flag_and_equals_a_plain_one(script):
     assert_trees_close(weights("mixed"), weights("plain"), 1e-4)
 
 
-def test_two_devices_with_a_pool_of_worlds_equal_the_plain_step(one_gradient_script):
+@pytest.mark.parametrize("env_id", ["toy_envs:pooled", "toy_envs:bounded"])
+def test_two_devices_equal_the_plain_step_with_a_pool_of_worlds_or_fused_resets(one_gradient_script, env_id):
     for mode in ("on", "off"):
-        flags = tiny_flags(one_gradient_script, f"--env-id toy_envs:pooled --fused-step {mode} --run-dir {mode}")
+        flags = tiny_flags(one_gradient_script, f"--env-id {env_id} --fused-step {mode} --run-dir {mode}")
         finish(launch(one_gradient_script.__file__, *flags, devices=2))
     assert rows("on") == [pytest.approx(row, rel=1e-4, abs=1e-5) for row in rows("off")]
     assert any(row["charts/episodes"] for row in rows("on"))

@@ -1,6 +1,7 @@
-"""What format 1 offered: its run directories, flags, presets, metric names and numbers.
+"""What the releases offered: their run directories, flags, presets, metric names and numbers.
 
-released/format-1.tar.xz holds each script's run and a sweep as commit 5955ded wrote them, `half` way and `whole`.
+released/ holds each script's run and a sweep, `half` way and `whole`: format 1 as commit 5955ded wrote them, and
+format 2 as commit 4ffde19 did, which also has a run with --fused-step on.
 """
 
 import json
@@ -20,14 +21,18 @@ from helpers import ROOT, SCRIPTS, assert_trees_close, rows, weights
 
 NAMES = [path.stem for path in SCRIPTS]
 CORRECTED = {"impala_nnx": {"toy_envs:clock"}}  # the default, under which some seeds diverged
+RETUNED = {("ppo_nnx", "brax/ant"): {"hidden_size": 64}}
 
 
-@pytest.fixture(scope="module")
-def released(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("released")
-    with tarfile.open(ROOT / "tests/released/format-1.tar.xz") as archive:
+def unpacked(version, folder):
+    with tarfile.open(ROOT / f"tests/released/format-{version}.tar.xz") as archive:
         archive.extractall(folder, filter="data")
     return folder
+
+
+@pytest.fixture(scope="module", params=[1, 2])
+def released(request, tmp_path_factory):
+    return unpacked(request.param, tmp_path_factory.mktemp("released"))
 
 
 def assert_released_numbers(ours, theirs):
@@ -49,8 +54,17 @@ def test_a_released_run_resumes_and_a_released_command_gives_its_numbers(release
     script.main([*command_of(whole), "--run-dir", "lr[1]"])
     assert_released_numbers("lr[1]", whole)
     assert script.read_config("lr[1]")["format_version"] == 2
+    assert script.read_config("lr[1]")["fused"] is False
     script.main([*command_of(whole), "--run-dir", "anew"])
     assert_released_numbers("anew", whole)
+
+
+def test_a_released_run_stays_on_the_step_that_it_began_with(tmp_path):
+    folder, script = unpacked(2, tmp_path), load_script("ppo_nnx")
+    assert script.step_mode(script.parse_args(["--run-dir", str(folder / "ppo_nnx/half")])) == "off"
+    script.main(["--run-dir", str(folder / "fused/half"), "--fused-step", "auto"])
+    assert script.read_config(folder / "fused/half")["fused"] is True
+    assert_released_numbers(folder / "fused/half", folder / "fused/whole")
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -85,7 +99,7 @@ def test_every_released_flag_preset_and_name_is_still_there(released, name):
     networks = [{"network": network} for network in getattr(old, "NETWORKS", [])]
     for env_id in {*ids.split(), "Craftax-Classic-Pixels-v1", "toy_envs:clock"} - CORRECTED.get(name, set()):
         for options in [{}, *networks]:
-            expected = asdict(old.preset(env_id, **options)) | {"exp_name": name}
+            expected = asdict(old.preset(env_id, **options)) | {"exp_name": name} | RETUNED.get((name, env_id), {})
             assert expected.items() <= asdict(script.preset(env_id, **options)).items(), env_id
     typed = [word for field in expected.keys() - {"env_kwargs"} for word in script.usage(old.Args(), field).split()]
     assert asdict(old.Args()).items() <= asdict(script.parse_args(typed)).items()

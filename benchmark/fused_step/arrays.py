@@ -57,7 +57,11 @@ class Patched(NamedTuple):
 
 class Array:
     def __init__(
-        self, shape: Sequence[int], cell: Callable[[Index], Scalar], origin: Origin | None = None, kind: str = "computed"
+        self,
+        shape: Sequence[int],
+        cell: Callable[[Index], Scalar],
+        origin: Origin | None = None,
+        kind: str = "computed",
     ):
         self.shape = tuple(shape)
         self.size = math.prod(shape)
@@ -144,8 +148,7 @@ class Array:
         value = self.cells.get(tuple(index)) or self.cell(index)
         if not scope_of(index):
             self.cells[tuple(index)] = value
-        counters = counters_in(scope_of(index))
-        return Write(memory, cells_for(ravel(index, self.shape) + offset, value), counters[0] if counters else None)
+        return write_at(memory, index, self.shape, value, offset)
 
     def writes(self, memory: Memory, offset: Position = 0) -> list[Write]:
         """Those that put all of it into memory."""
@@ -164,14 +167,17 @@ class Array:
         assert before.origin
         memory = before.origin.memory
         if self.origin and not self.unrolled and aligned(before, self):
-            writes = [
-                Write(memory, cells_for(ravel(index, self.shape), self.at(index)), *counters_in(scope_of(index))[:1])
-                for index in self.origin.changed
-            ]
+            writes = [write_at(memory, index, self.shape, self.at(index)) for index in self.origin.changed]
             return [write for write in writes if not is_there(write)]
         writes = [write for write in self.writes(memory) if not is_there(write)]
         memory.rewritten = sum(write.count for write in writes) == memory.size
         return writes
+
+
+def write_at(memory: Memory, index: Index, shape: Sequence[int], value: Scalar, offset: Position = 0) -> Write:
+    """Of one cell, or in a loop if the index has a counter."""
+    counters = counters_in(scope_of(index))
+    return Write(memory, cells_for(ravel(index, shape) + offset, value), counters[0] if counters else None)
 
 
 def is_there(write: Write) -> bool:

@@ -49,11 +49,13 @@ def fingerprint(closed: Any) -> str:
     def of_jaxpr(jaxpr: Any) -> str:
         numbers: dict[Any, int] = {}
         name = lambda var: of(var.val) if isinstance(var, Literal) else numbers.setdefault(var, len(numbers))
-        words: list[Any] = [(name(var), var.aval.shape, str(var.aval.dtype)) for var in (*jaxpr.constvars, *jaxpr.invars)]
+        words: list[Any] = [
+            (name(var), var.aval.shape, str(var.aval.dtype)) for var in (*jaxpr.constvars, *jaxpr.invars)
+        ]
         for equation in jaxpr.eqns:
             words += [equation.primitive.name, [name(var) for var in equation.invars], of(equation.params)]
             words += [(name(var), var.aval.shape) for var in equation.outvars]
-            words += [var.aval.dtype for var in equation.invars if isinstance(var, Literal)]
+            words += [var.aval for var in equation.invars if isinstance(var, Literal)]
         return checksum(repr([words, [name(var) for var in jaxpr.outvars]]).encode())
 
     def of(x: Any) -> str:

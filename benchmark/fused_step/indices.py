@@ -1,4 +1,4 @@
-"""Positions in arrays. One that is known is a Python integer, which keeps the graph of a physics step quick to build."""
+"""Positions in arrays. One that is known is a Python integer, which keeps a robot's graph quick to build."""
 
 import itertools
 import math

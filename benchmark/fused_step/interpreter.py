@@ -100,13 +100,13 @@ def apply(equation: Any, operands: list[Array]) -> list[Array]:
 
 # ---- Calls and choices ----
 
-CALLS = ("jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "checkpoint", "remat2", "custom_vmap_call")
+CALLS = ("jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "checkpoint", "remat2")
 CONTROL = {*CALLS, "custom_linear_solve", "cond", "scan", "while"}
 
 
 @rule(*CALLS)
 def call(out: Type, *operands: Array, **params: Any) -> list[Array]:
-    return run(params.get("jaxpr") or params.get("call_jaxpr") or params["call"], operands)
+    return run(params.get("jaxpr") or params["call_jaxpr"], operands)
 
 
 @rule("custom_linear_solve")

@@ -86,7 +86,9 @@ class Fused:
 
     def __init__(self, step: Callable, target: Target | None):
         self.target = target
-        self.program = cache(lambda target, structure, types: lower(step, target, *jax.tree.unflatten(structure, types)))
+        self.program = cache(
+            lambda target, structure, types: lower(step, target, *jax.tree.unflatten(structure, types))
+        )
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.where(True, *args, **kwargs)

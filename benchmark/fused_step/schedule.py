@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from fused_step.memory import Cell, Memory, Write
+from fused_step.memory import Cell, Loop, Memory, Write
 from fused_step.scalars import BOOL, TRUE, Scalar, combine, trips_of
 
 GUARDED_FROM = 64  # trips
@@ -83,13 +83,15 @@ def live_writes(results: Sequence[Write]) -> set[Write]:
         for place in (address, None) if address.op == "const" else list(writes):
             waiting.extend(writes.pop(place, []))
 
-    def register(loop: Any) -> None:
+    def register(loop: Loop) -> None:
         for initial, writes in ((True, loop.initial), (False, loop.trip)):
             for write in writes:
                 address = write.cells[0].address
                 single = len(write.cells) == 1 and address.op == "const"
                 unread[write.memory, initial][address if single else None].append(write)
         waiting.append(loop.goes_on)
+        if loop.summed:  # each sum needs the cells before it
+            waiting.extend(loop.initial)
 
     while waiting:
         item = waiting.pop()
@@ -114,7 +116,7 @@ def live_writes(results: Sequence[Write]) -> set[Write]:
 
 
 def conjuncts(condition: Scalar) -> set[Scalar]:
-    found = set()
+    found: set[Scalar] = set()
     waiting = [condition]
     while waiting and len(found) < 16:
         x = waiting.pop()

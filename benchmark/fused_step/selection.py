@@ -16,7 +16,7 @@ from fused_step.rows import replace_rows
 from fused_step.scalars import Unsupported
 from fused_step.unrolling import unroll
 
-# Set this once benchmark/check_fused_step.py has passed on an NVIDIA GPU. Until then `auto` never takes the kernel there.
+# Set this once benchmark/check_fused_step.py has passed on an NVIDIA GPU. Until then `auto` keeps off it there.
 PROVEN_ON_A_GPU = False
 # Rounding can move a float across a threshold, and that one step then differs by more than rounding.
 MAX_DIFFERING_SHARE = 1e-3
@@ -61,7 +61,7 @@ def select(
     """`step(key, state, action)` returns the state first. `start(key)` and `random_action(key)` are for comparing.
 
     The modes are auto, on, off, and keep, which is `on` but goes on without the kernel if it must. On a CPU, `auto`
-    needs the number of `rows` that step together. `restart(key, state)` gives a new start, and is fused too if it can be.
+    needs the number of `rows` that step together. `restart(key, state)` gives a new start, and may be fused too.
     """
     on_cpu = jax.default_backend() == "cpu"
     plain = step if on_cpu else unroll(step)

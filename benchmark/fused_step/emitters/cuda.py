@@ -1,4 +1,4 @@
-"""For an NVIDIA GPU. A row gets a thread, or if it has long loops a warp, whose lanes share those and repeat the rest."""
+"""For an NVIDIA GPU. A row gets a thread, or a warp whose lanes share its long loops and repeat the rest."""
 
 from collections.abc import Sequence
 
@@ -77,7 +77,7 @@ class Cuda(Emitter):
 
 
 def kernel(lines: Sequence[str], lanes: int, buffers: int, on_gpu: bool, declarations: Sequence[str] = ()) -> str:
-    """Statements that see `row`, `lane`, and `buffer2` and up. Buffer 0 counts the rows, and 1 says which are active."""
+    """Statements that see `row`, `lane`, and `buffer2` and up. Buffer 0 counts the rows, and 1 marks the active."""
     parts = [f"#define LANES {lanes}", f"#define BUFFERS {buffers}"]
     parts += [header("warp.h")] if lanes > 1 and not on_gpu else []
     parts += [header("runtime.h"), *declarations]

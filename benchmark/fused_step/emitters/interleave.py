@@ -1,9 +1,10 @@
-"""For a CPU: mix independent chains of arithmetic, so that it need not wait for each result before it starts the next."""
+"""For a CPU: mix independent chains of arithmetic, so that it need not wait for one result to start the next."""
 
 import heapq
 from collections import defaultdict
 from collections.abc import Sequence
 
+from fused_step.memory import Memory
 from fused_step.scalars import Scalar
 from fused_step.schedule import Put, Repeat, Statement, operands
 
@@ -31,8 +32,8 @@ def dependents(run: Sequence[Scalar | Put]) -> list[list[int]]:
     """For each statement, those that must come later. Reads and writes of one memory keep their order."""
     later: list[list[int]] = [[] for _ in run]
     numbers = {statement: number for number, statement in enumerate(run)}
-    last_write = {}
-    reads = defaultdict(list)
+    last_write: dict[Memory, int] = {}
+    reads: dict[Memory, list[int]] = defaultdict(list)
     for number, statement in enumerate(run):
         earlier = [numbers[x] for x in operands(statement) if x in numbers]
         if isinstance(statement, Put):

@@ -7,8 +7,10 @@ from fused_step.emitters.interleave import interleaved
 from fused_step.emitters.layout import Layout, Part, cut
 from fused_step.emitters.text import C_TYPES, Emitter, Source, header
 from fused_step.memory import Memory
-from fused_step.scalars import BOOL, Scalar, trips_of
+from fused_step.scalars import BOOL, Scalar, require, trips_of
 from fused_step.schedule import Put, Repeat, Statement, flattened
+
+MAX_SLOTS = 2**22
 
 
 def executed(statements: Sequence[Statement]) -> int:
@@ -33,6 +35,7 @@ class Rows(Emitter):
         self.resident = [memory for memory in self.read | self.written if self.is_copied(memory)]
         self.pieces = cut(interleaved(statements))
         self.layout = Layout(self.pieces, self.resident, filter(self.stays, fetches))
+        require(self.layout.size <= MAX_SLOTS, f"more than {MAX_SLOTS:,} values of one row in memory at a time")
         self.functions: list[str] = []
         self.part: Part | None = None
 

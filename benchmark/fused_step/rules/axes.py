@@ -176,7 +176,7 @@ def top_k(x: jax.Array, k: int, axis: int = -1, **_: Any) -> list[jax.Array]:
         bits = jax.lax.bitcast_convert_type(x.astype(jnp.float32), jnp.int32)
         key = jnp.where(bits < 0, bits ^ (2**31 - 1), bits)
     axis %= x.ndim
-    _, *results = jax.lax.sort([~key, x, jax.lax.broadcasted_iota(jnp.int32, x.shape, axis)], axis)
+    results = jax.lax.sort([~key, x, jax.lax.broadcasted_iota(jnp.int32, x.shape, axis)], axis)[1:]
     return [jax.lax.slice_in_dim(result, 0, k, axis=axis) for result in results]
 
 

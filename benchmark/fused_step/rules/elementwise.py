@@ -27,8 +27,8 @@ from fused_step.scalars import (
     select,
 )
 
-FROM_LIBM = """acos acosh asin asinh atan atan2 atanh cbrt ceil cos cosh erf erfc exp exp2 expm1 floor log log1p sin sinh
-    sqrt tan tanh""".split()  # noqa: SIM905
+FROM_LIBM = ["sin", "cos", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh"]
+FROM_LIBM += ["exp", "exp2", "expm1", "log", "log1p", "sqrt", "cbrt", "erf", "erfc", "floor", "ceil"]
 # The polynomials of Giles, "Approximating the erfinv function" (2011), which XLA uses too.
 ERF_INV_CENTRE = [2.81022636e-08, 3.43273939e-07, -3.5233877e-06, -4.39150654e-06, 0.00021858087]
 ERF_INV_CENTRE += [-0.00125372503, -0.00417768164, 0.246640727, 1.50140941]
@@ -56,7 +56,9 @@ def each(function: Callable[..., Scalar], out: Type, *operands: Array, **_: Any)
         args = []
         for x in operands:
             same = x.shape == out.shape
-            args.append(x.at(index if same else [k if size > 1 else 0 for k, size in zip(index, x.shape, strict=False)]))
+            args.append(
+                x.at(index if same else [k if size > 1 else 0 for k, size in zip(index, x.shape, strict=False)])
+            )
         return fit(function(*args), out.dtype)
 
     return Array(out.shape, cell)
@@ -170,7 +172,7 @@ RULES["select_n"] = lambda out, which, *cases: choose(which, cases)
 def divide(out: Type, x: Array, y: Array) -> Array:
     def function(a: Scalar, b: Scalar) -> Scalar:
         shared = out.dtype.kind == "f" and (b.op == "const" or y.size < x.size)
-        return a * reciprocal(b) if shared else quotient("div", a, b)  # as XLA rounds it
+        return a * fit(reciprocal(b), out.dtype) if shared else quotient("div", a, b)  # as XLA rounds it
 
     return each(function, out, x, y)
 

@@ -1,0 +1,106 @@
+"""Time an environment's step alone, fused and plain, and a run's start. speed.py --step and --start-up call this."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from typing import Any
+
+import fused_step
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+SECONDS = 1.0  # that one timing takes at least
+ACTIONS = 16  # batches of random ones, which are used in turn
+
+
+def best_rate(run: Callable[[int], Any], rows: int, repeats: int) -> float:
+    """Steps a second, where `run(n)` takes n steps of each row."""
+    steps = 1
+    rates: list[float] = []
+    while len(rates) < repeats:
+        started = time.perf_counter()
+        jax.block_until_ready(run(steps))
+        seconds = time.perf_counter() - started
+        if seconds >= SECONDS:
+            rates.append(rows * steps / seconds)
+        else:
+            steps = max(2 * steps, min(20 * steps, int(1.2 * steps * SECONDS / seconds)))
+    return max(rates)
+
+
+def time_step(step: Callable, envs: Any, actions: jax.Array, repeats: int) -> tuple[float, float]:
+    """Steps a second with no resets, and the seconds that compiling took."""
+    keys = jax.random.split(jax.random.key(0), actions.shape[:2])
+
+    def run(envs: Any, count: int) -> Any:
+        body = lambda number, envs: jax.vmap(step)(keys[number % ACTIONS], envs, actions[number % ACTIONS])[0]
+        return jax.lax.fori_loop(0, count, body, envs)
+
+    started = time.perf_counter()
+    compiled = jax.jit(run).lower(envs, 0).compile()
+    compile_seconds = time.perf_counter() - started
+    return best_rate(lambda count: compiled(envs, count), actions.shape[1], repeats), compile_seconds
+
+
+def time_mujoco(env: Any, envs: Any, actions: jax.Array, repeats: int) -> float:
+    """C MuJoCo with the same model, options and starts, on one thread, in float64, with no observation or reward."""
+    import mujoco
+    from mujoco import rollout
+
+    robot = env.source[0].brax
+    model = robot.sys.mj_model
+    model.opt.timestep = float(robot.sys.opt.timestep)
+    model.opt.solver = int(robot.sys.opt.solver)
+    model.opt.disableflags = int(robot.sys.opt.disableflags)
+    model.opt.iterations = robot.sys.opt.iterations
+    model.opt.ls_iterations = robot.sys.opt.ls_iterations
+    state = envs.state[0].pipeline_state
+    starts = np.hstack([np.zeros((len(state.q), 1)), state.q, state.qd])
+    substeps = round(float(robot.dt) / model.opt.timestep)
+    controls = np.float64(actions).repeat(substeps, 0).swapaxes(0, 1)
+    data = mujoco.MjData(model)
+
+    def run(count: int) -> None:
+        for _ in range(count):
+            rollout.rollout(model, data, starts, controls)
+
+    return best_rate(run, len(starts) * ACTIONS, repeats)
+
+
+def step_figures(env: Any, rows: int, repeats: int) -> dict[str, float]:
+    keys = jax.random.split(jax.random.key(1), (ACTIONS, rows))
+    envs = jax.jit(jax.vmap(env.start))(keys[0])
+    actions = jnp.asarray(jax.jit(jax.vmap(jax.vmap(env.random_action)))(keys))
+    jax.eval_shape(jax.vmap(env.advance), keys[0], envs, actions[0])  # tracing is the same for both
+    figures: dict[str, float] = {}
+    for name, step in (("fused", fused_step.fuse(env.advance)), ("plain", env.advance)):
+        figures[f"{name}_steps_per_second"], figures[f"{name}_compile_seconds"] = time_step(
+            step, envs, actions, repeats
+        )
+    figures["fused_over_plain"] = figures["fused_steps_per_second"] / figures["plain_steps_per_second"]
+    if getattr(getattr(env.source[0], "brax", None), "backend", "") == "mjx":
+        figures["mujoco_steps_per_second"] = time_mujoco(env, envs, actions, repeats)
+        figures["fused_over_mujoco"] = figures["fused_steps_per_second"] / figures["mujoco_steps_per_second"]
+    return figures
+
+
+def start_up_figures(script: str, flags: list[str]) -> dict[str, float]:
+    """Seconds for a new process to make one update and save it: with empty caches, and again with full ones."""
+    figures = {}
+    for mode in ("auto", "off"):
+        with tempfile.TemporaryDirectory() as folder:
+            variables = os.environ | {"XDG_CACHE_HOME": folder, "JAX_COMPILATION_CACHE_DIR": folder}
+            for caches in ("cold", "warm"):
+                own = ["--fused-step", mode, "--stop-after-updates", "1", "--run-dir", f"{folder}/{caches}"]
+                started = time.perf_counter()
+                done = subprocess.run(
+                    [sys.executable, script, *flags, *own], env=variables, capture_output=True, text=True
+                )
+                if done.returncode:
+                    raise ValueError(f"the script has failed: {done.stderr.strip().splitlines()[-1]}")
+                figures[f"{caches}_start_seconds_with_{mode}"] = time.perf_counter() - started
+    return figures
