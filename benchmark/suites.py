@@ -90,7 +90,7 @@ SUITES = {
             metric=CENTRE,
         ),
         *(Task(PPO, f"brax/{name}", "", mark) for name, mark in BRAX.items()),
-        Task(IMPALA, "brax/ant"),
+        Task(IMPALA, "brax/ant", "--actor-sizes 64 64 --critic-sizes 64 64"),
         Task(ES, "brax/ant", SMALL_ES, at_least=2000, metric=CENTRE),
     ],
     "ssl": [
