@@ -10,7 +10,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fused_step.memory import Cell, Loop, Memory, Write
-from fused_step.scalars import BOOL, TRUE, Scalar, combine, trips_of
+from fused_step.scalars import BOOL, TRUE, Scalar, combine, op, trips_of
+from fused_step.scalars import variable as new_variable
 
 GUARDED_FROM = 64  # trips
 
@@ -237,19 +238,43 @@ class Scheduler:
     def block(self, roots: Sequence[Item], variable: Scalar) -> list[Statement]:
         return [statement for item in self.walk(roots, variable)[0] for statement in self.statements(item, TRUE)]
 
+    def only_at_end(self, writes: Sequence[Write], variable: Scalar | None) -> list[Write]:
+        """The writes of a counted loop that no later trip reads, and each writes again."""
+        if not (variable and trips_of(variable)):
+            return []
+        items = self.walk(writes, variable)[0]
+        statements = flattened(x for item in items for x in self.statements(item, TRUE))
+        fetches = [x for x in statements if isinstance(x, Scalar) and x.op == "fetch"]
+        read = {(x.data, x.args[0] if x.args[0].op == "const" else None) for x in fetches}
+        memories = {memory for memory, _ in read}
+
+        def unread(write: Write) -> bool:
+            if write.counter:
+                return write.memory not in memories
+            return not any((write.memory, address) in read for address in (None, *(x.address for x in write.cells)))
+
+        return [write for write in writes if write.memory.rewritten and unread(write)]
+
     def trip(self, writes: Sequence[Write], variable: Scalar | None, goes_on: Scalar = TRUE) -> list[Statement]:
         """A write waits until the last statement that reads its memory is done."""
-        roots: list[Item] = [goes_on, *writes]
+        final = dict.fromkeys(self.only_at_end(writes, variable))
+        recurring = dict.fromkeys(write for write in writes if write not in final)
+        roots: list[Item] = [goes_on, *recurring, *final]
         guards = self.guards(roots, self.walk(roots, variable)[0])
         items = self.walk(roots, variable, guards)[0]
         parts = [self.statements(item, guards.get(item, TRUE)) for item in items]
+        if variable and final:
+            first = max((number + 1 for number, item in enumerate(items) if item in recurring), default=0)
+            is_last = op("eq", variable, trips_of(variable) - 1)
+            body = [x for part in parts[first:] for x in part if x is not is_last]
+            once = Repeat(new_variable(1, object()), body, False, is_last, carried=[x.memory for x in final])
+            parts[first:] = [[once] if is_last in items[:first] or is_last is TRUE else [is_last, once]]
         last_read = {memory: n for n, part in enumerate(parts) for x in part for memory in memories_read(x)}
-        results = set(writes)
         order: list[tuple[float, Statement]] = []
         if goes_on is not TRUE:
             order.append((items.index(goes_on) + 0.25 if goes_on in items else -1, Break(goes_on)))
-        for number, (item, part) in enumerate(zip(items, parts, strict=True)):
-            waits = isinstance(item, Write) and item in results
+        for number, (item, part) in enumerate(zip(items, parts, strict=False)):
+            waits = isinstance(item, Write) and item in recurring
             turn = max(number, last_read.get(item.memory, 0) + 0.5) if waits else number  # type: ignore[union-attr]
             order += [(turn, statement) for statement in part]
         return [statement for _, statement in sorted(order, key=lambda pair: pair[0])]

@@ -11,7 +11,7 @@ from fused_step.memory import Memory
 from fused_step.scalars import KEY, Scalar
 from fused_step.schedule import Break, Put, Repeat, RunningSum, Statement, flattened, operands
 
-PART_SIZE = 400  # statements
+PART_SIZE = 800  # statements
 
 
 @dataclass(eq=False)

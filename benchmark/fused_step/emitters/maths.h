@@ -7,7 +7,7 @@ INLINE F with_sign(F size, F sign) { return (F)((U)size | ((U)sign & 0x80000000u
 INLINE F negated(F x, U top_bit) { return (F)((U)x ^ (top_bit & 0x80000000u)); }
 
 #define BY_LANE(name) OUTLINE F name(F x) { for (int l = 0; l < WIDTH; l++) x[l] = name(x[l]); return x; }
-#define PATCH(result, odd, call) if (any(odd)) for (int l = 0; l < WIDTH; l++) if ((odd)[l]) result[l] = call
+#define PATCH(result, odd, call) if (__builtin_expect(any(odd), 0)) for (int l = 0; l < WIDTH; l++) if ((odd)[l]) result[l] = call
 
 BY_LANE(acoshf) BY_LANE(asinhf) BY_LANE(atanhf) BY_LANE(cbrtf) BY_LANE(coshf) BY_LANE(sinhf)
 BY_LANE(erff) BY_LANE(erfcf) BY_LANE(exp2f) BY_LANE(roundf)
@@ -42,12 +42,13 @@ OUTLINE F fmodf(F x, F y) {
 
 // sin(x + quarters * pi / 2). Here pi / 2 comes in three parts, whose products with the turns are exact.
 INLINE F turned_sine(F x, unsigned quarters) {
-  const F turns = rintf(x * 0.636619772f);
+  const F shifted = x * 0.636619772f + 0x1.8p23f;  // which rounds it, and leaves it in the lowest bits
+  const F turns = shifted - 0x1.8p23f;
   const F r = x - turns * 1.5703125f - turns * 4.837512969970703e-4f - turns * 7.549789954891882e-8f;
   const F q = r * r;
   const F sine = r * (1.0f + q * (-1.0f / 6 + q * (1.0f / 120 + q * (-1.0f / 5040 + q * (1.0f / 362880)))));
   const F cosine = 1.0f + q * (-0.5f + q * (1.0f / 24 + q * (-1.0f / 720 + q * (1.0f / 40320 - q * (1.0f / 3628800)))));
-  const U quadrant = (U)__builtin_convertvector(turns, I) + quarters;
+  const U quadrant = (U)shifted + quarters;
   return negated((quadrant & 1u) != 0u ? cosine : sine, quadrant << 30);
 }
 

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from fused_step.arrays import FEW, SMALL, Array, in_memory, pick
+from fused_step.arrays import FEW, SMALL, WRITTEN_OUT, Array, in_memory, pick
 from fused_step.indices import Index, equal, inner_counter, joined, points, ravel, unravel
 from fused_step.memory import Loop, Memory, Write, cells_for, loop_node
 from fused_step.rules.elementwise import each, fit, is_nan, total_order
@@ -17,6 +17,7 @@ from fused_step.scalars import (
     BOOL,
     FALSE,
     FLOAT,
+    GRAPH,
     HALF,
     INT,
     ZERO,
@@ -33,6 +34,7 @@ from fused_step.scalars import (
 )
 
 MAX_TERMS = 32  # of a sum that is written out, unless its array is unrolled anyway
+CHAINS = 4  # partial sums of a longer one, which need not wait for each other
 MAX_SORTED = 1024
 REDUCTIONS = {"sum": "add", "prod": "mul", "max": "max", "min": "min", "and": "and", "or": "or", "xor": "xor"}
 ON_BOOLS = {"add": "or", "max": "or", "mul": "and", "min": "and"}
@@ -42,7 +44,9 @@ def total(how: str, sizes: Sequence[int], term: Callable[[Index], Scalar], index
     """The reduction of `term` over all indices of this shape, for the result's cell at `index`."""
     count = math.prod(sizes)
     if unrolled or count <= MAX_TERMS:
-        return combine(how, [term(inner) for inner in points(sizes)])
+        terms = [term(inner) for inner in points(sizes)]
+        chains = 1 if count <= MAX_TERMS else CHAINS
+        return combine(how, [combine(how, terms[first::chains]) for first in range(chains)])
     trip = inner_counter(count, index)
     x = term(unravel(trip, sizes))
     if not x.scope & trip.scope and how in ("and", "or", "max", "min"):
@@ -58,11 +62,13 @@ def reduction(how: str, out: Type, x: Array, axes: Sequence[int], **_: Any) -> A
         require(how not in ("max", "min"), "the extreme of an empty array")
         return Array(out.shape, lambda i: const({"mul": 1, "and": -1}.get(how, 0), out.dtype))
 
+    unrolled = x.unrolled or (x.size <= WRITTEN_OUT and not GRAPH.shares_loops)
+
     def cell(index: Index) -> Scalar:
-        return fit(total(how, sizes, lambda inner: x.at(joined(axes, inner, index)), index, x.unrolled), out.dtype)
+        return fit(total(how, sizes, lambda inner: x.at(joined(axes, inner, index)), index, unrolled), out.dtype)
 
     result = Array(out.shape, cell)
-    has_loops = math.prod(sizes) > MAX_TERMS and not x.unrolled
+    has_loops = math.prod(sizes) > MAX_TERMS and not unrolled
     return result.stored() if has_loops and result.size > SMALL else result
 
 
