@@ -42,6 +42,23 @@ def cut(statements: Sequence[Statement]) -> list:
     return pieces
 
 
+def used_after_overwriting(statements: Sequence[Statement]) -> set[Scalar]:
+    """The fetches that need a copy of their own, as their cell may change before their last use."""
+    intact: dict[Memory, list[Scalar]] = defaultdict(list)
+    overwritten: set[Scalar] = set()
+    found: set[Scalar] = set()
+    for statement in flattened(statements):
+        found |= overwritten.intersection(operands(statement))
+        if isinstance(statement, Repeat) and statement.total:
+            found.add(statement.total.args[0])
+        if isinstance(statement, Scalar) and statement.op == "fetch":
+            intact[statement.data].append(statement)
+        for put in flattened([statement]):  # a loop's writes count from its start, for the sake of its later trips
+            if isinstance(put, Put):
+                overwritten.update(intact.pop(put.memory, []))
+    return found
+
+
 class Layout:
     """Where each memory is, and each value that another part uses."""
 

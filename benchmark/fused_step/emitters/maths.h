@@ -13,8 +13,10 @@ BY_LANE(acoshf) BY_LANE(asinhf) BY_LANE(atanhf) BY_LANE(cbrtf) BY_LANE(coshf) BY
 BY_LANE(erff) BY_LANE(erfcf) BY_LANE(exp2f) BY_LANE(roundf)
 
 OUTLINE F powf(F x, F y) {
-  for (int l = 0; l < WIDTH; l++) x[l] = powf(x[l], y[l]);
-  return x;
+  F result = y == 2.0f ? x * x : x;
+  const I odd = (y != 2.0f) & (y != 1.0f);
+  PATCH(result, odd, powf(x[l], y[l]));
+  return result;
 }
 
 // The compilers have no square root of a vector, so these name the instruction where there is one.

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from fused_step.emitters.interleave import interleaved
-from fused_step.emitters.layout import Layout, Part, cut
+from fused_step.emitters.layout import Layout, Part, cut, used_after_overwriting
 from fused_step.emitters.text import C_TYPES, Emitter, Source, header
 from fused_step.memory import Memory
 from fused_step.scalars import BOOL, Scalar, require, trips_of
@@ -28,13 +28,15 @@ class Rows(Emitter):
     def __init__(self, statements: Sequence[Statement]):
         super().__init__()
         self.work = executed(statements)
+        statements = interleaved(statements)
         everything = list(flattened(statements))
         fetches = [x for x in everything if isinstance(x, Scalar) and x.op == "fetch"]
         self.read = dict.fromkeys(x.data for x in fetches)
         self.written = dict.fromkeys(x.memory for x in everything if isinstance(x, Put))
         self.resident = [memory for memory in self.read | self.written if self.is_copied(memory)]
-        self.pieces = cut(interleaved(statements))
-        self.layout = Layout(self.pieces, self.resident, filter(self.stays, fetches))
+        in_place = set(filter(self.is_slot, fetches)) - used_after_overwriting(statements)
+        self.pieces = cut(statements)
+        self.layout = Layout(self.pieces, self.resident, in_place)
         require(self.layout.size <= MAX_SLOTS, f"more than {MAX_SLOTS:,} values of one row in memory at a time")
         self.functions: list[str] = []
         self.part: Part | None = None
@@ -43,11 +45,9 @@ class Rows(Emitter):
         """Whether this is an argument that the kernel keeps in slots."""
         return False
 
-    def stays(self, fetch: Scalar) -> bool:
-        """Whether it is a slot that holds this value for as long as it is used."""
-        address, *source = fetch.args
-        final = source[0].op == "loop" if source else fetch.data not in self.written and self.is_copied(fetch.data)
-        return final and address.op == "const" and fetch.dtype != BOOL
+    def is_slot(self, fetch: Scalar) -> bool:
+        in_slots = fetch.data.buffer is None or self.is_copied(fetch.data)
+        return in_slots and fetch.args[0].op == "const" and fetch.dtype != BOOL
 
     def slot(self, x: Scalar) -> str:
         number = self.layout.slots[x]
