@@ -148,3 +148,12 @@ def test_nvrtc_takes_a_table_with_infinity_and_nan_and_divides_as_xla_does():
     ptx = build.to_ptx(source_for(lambda i, x: jnp.sqrt(jnp.asarray(table)[i] / x), "cuda", 0, 1.0))
     assert "div.full.f32" in ptx and "sqrt.approx.f32" in ptx
     rules.assert_same(lambda i: jnp.asarray(table)[i], np.arange(5, dtype="int32"), target="warp")
+
+
+def test_the_ptx_has_nothing_newer_than_the_version_that_it_claims(one_script):
+    pytest.importorskip("nvidia")
+    env, key = one_script.make_env("Breakout-MinAtar"), jax.random.key(0)
+    ptx = build.to_ptx(
+        kernel.lower(env.advance, "cuda", (key, jax.eval_shape(env.start, key), env.no_action), {}).source.text
+    )
+    assert ".version 8.0" in ptx and "used_bytes_mask" not in ptx

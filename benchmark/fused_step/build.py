@@ -79,8 +79,9 @@ def to_ptx(source: str) -> str:
     nvrtc.nvrtcDestroyProgram(ctypes.byref(program))
     if failed:
         raise RuntimeError(f"NVRTC failed: {text.value.decode()[:2000]}")
-    # A driver refuses PTX that claims a newer version than its own, and nothing here is newer than CUDA 12.0.
-    return re.sub(r"(?m)^\.version .*", ".version 8.0", text.value.decode())
+    # A driver refuses PTX that claims a newer version than its own. Only one hint here is newer than CUDA 12.0.
+    without_hint = re.sub(r"(?m)^\s*\.pragma \"used_bytes_mask.*", "", text.value.decode())
+    return re.sub(r"(?m)^\.version .*", ".version 8.0", without_hint)
 
 
 def ptx(source: str) -> str:
