@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from fused_step import kernel
 from fused_step.rules import RULES
 from fused_step.rules.elementwise import FROM_LIBM
 from jax import lax
@@ -379,6 +380,20 @@ def test_the_vector_maths_is_within_four_ulps_of_float64(name, low, high):
     expected = getattr(np, name)(np.float64(x))
     actual = jax.vmap(fused_step.fuse(getattr(lax, name), "vectors"))(x)
     assert (abs(actual - expected) / np.spacing(np.float32(abs(expected)))).max() <= 4
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_scan_that_idles_once_its_flag_is_down_ends_early(target):
+    def function(x):
+        def halve(x):
+            return x // 2, x.max() > 9
+
+        step = lambda carry, _: (lax.cond(carry[1], halve, lambda x: (x, False), carry[0]), None)
+        return lax.scan(step, (x, x[0] > 0), length=100)[0]
+
+    x = draw(np.random.default_rng(0), "int32", 5)
+    assert_same(function, x, target=target)
+    assert ") break;" in kernel.lower(function, target, (x[0],), {}).source.text
 
 
 @pytest.mark.parametrize("target", TARGETS)

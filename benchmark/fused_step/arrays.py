@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fused_step.indices import Index, Position, clamp, equal, every, known, points, ravel, scope_of, unravel, within
-from fused_step.memory import Cell, Loop, Memory, Write, cells_for, fetch, loop_node
+from fused_step.memory import Cell, Loop, Memory, Write, cells_for, fetch, is_cell, loop_node
 from fused_step.scalars import (
     FALSE,
     GRAPH,
@@ -181,7 +181,7 @@ def write_at(memory: Memory, index: Index, shape: Sequence[int], value: Scalar, 
 
 
 def is_there(write: Write) -> bool:
-    return all(x.op == "fetch" and x.data is write.memory and x.args[0] is address for address, x, _ in write.cells)
+    return all(is_cell(cell.value, write.memory, cell.address) for cell in write.cells)
 
 
 def pick(which: Position, cases: Sequence[Scalar]) -> Scalar:

@@ -11,10 +11,10 @@ from jax.extend.core import Literal
 
 from fused_step.arrays import Array, choose, following, in_memory, stack, table, take
 from fused_step.indices import points
-from fused_step.memory import Loop, Memory, Write, loop_node, without_hazards
+from fused_step.memory import Loop, Memory, Write, is_cell, loop_node, without_hazards
 from fused_step.rules import DECOMPOSITIONS, RULES, Type, rule
 from fused_step.rules.random import random_wrap
-from fused_step.scalars import FLOAT, GRAPH, KEY, Scalar, combine, const, held_as, require, variable
+from fused_step.scalars import FLOAT, GRAPH, KEY, TRUE, Scalar, combine, const, held_as, require, variable
 
 TYPES = [*map(np.dtype, ["bool", "int8", "int16", "int32", "uint8", "uint16", "uint32", "float16", "float32"])]
 MAX_UNROLLED_STEPS = 64
@@ -190,9 +190,28 @@ def scan(out: Type, *operands: Array, jaxpr: Any, length: int, reverse: bool, **
     memories = [Memory.holding(held_as(y.dtype), length * int(np.prod(y.shape))) for y in collected]
     for y, memory in zip(results[num_carry:], memories, strict=True):
         trip += y.writes(memory, step * y.size)
-    ended = loop_node(Loop(carry.initial, carry.variable, trip=without_hazards(trip)))
+    goes_on = running_flag(trip)
+    for memory in carry.memories:
+        memory.rewritten &= goes_on is TRUE  # otherwise there may be no trip at all
+    ended = loop_node(Loop(carry.initial, carry.variable, goes_on, without_hazards(trip)))
     pairs = zip(memories, collected, strict=True)
     return carry.read(ended) + [in_memory(memory, (length, *y.shape), held_as(y.dtype), ended) for memory, y in pairs]
+
+
+def running_flag(trip: Sequence[Write]) -> Scalar:
+    """A carried flag without which a trip changes nothing, or TRUE. MJX writes its `while` loops as such scans."""
+    cells = [(write.memory, cell) for write in trip for cell in write.cells]
+    choices = [cell.value.args[0] for _, cell in cells if cell.value.op == "select"]
+    if not choices or choices[0].op != "fetch" or choices[0].args[0].op != "const":
+        return TRUE
+    flag = choices[0]
+
+    def is_idle(memory: Memory, address: Scalar, value: Scalar) -> bool:
+        if value.op == "and":
+            return flag in value.args and is_cell(flag, memory, address)
+        return value.op == "select" and value.args[0] is flag and is_cell(value.args[2], memory, address)
+
+    return flag if all(is_idle(memory, cell.address, cell.value) for memory, cell in cells) else TRUE
 
 
 def unrolled_scan(body: Callable, carry: Sequence[Array], steps: list[int]) -> list[Array]:

@@ -97,6 +97,11 @@ def fetch(memory: Memory, address: Position, dtype: np.dtype, source: Scalar | N
     return node("fetch", held_as(dtype), [scalar(address), *([source] if source else [])], memory, span)
 
 
+def is_cell(x: Scalar, memory: Memory, address: Scalar) -> bool:
+    """Whether it is what this cell holds."""
+    return x.op == "fetch" and x.data is memory and x.args[0] is address
+
+
 def reads_in_loop(write: Write) -> set[Scalar]:
     """The fetches that happen while a write with a counter is under way."""
     seen: set[Scalar] = set()
@@ -116,7 +121,7 @@ def without_hazards(writes: Sequence[Write]) -> list[Write]:
     for write in writes:
         reads = [x for x in reads_in_loop(write) if x.data in changing] if write.counter else []
         alone = len(write.cells) == 1 and sum(other.memory is write.memory for other in writes if reads) == 1
-        in_place = alone and all(x.data is write.memory and x.args[0] is write.cells[0].address for x in reads)
+        in_place = alone and all(is_cell(x, write.memory, write.cells[0].address) for x in reads)
         safe.append(staged(write) if reads and not in_place else write)
     return safe
 
