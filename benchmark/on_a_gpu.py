@@ -18,10 +18,12 @@ from common import ROOT, git_commit, run_tool, user_path
 CRAFTAX = "ppo_trxl_nnx --env-id craftax"
 FUSED = "--fused-step on"
 CHECKED = {"craftax": "craftax", "classic": "craftax-classic", "breakout": "Breakout-MinAtar", "shoot": "ssl/Shoot"}
+CHECKED["ant"] = "brax/ant"
 TIMED = {
     "craftax": CRAFTAX,
     "breakout": "ppo_nnx --env-id Breakout-MinAtar --repeats 50",
     "shoot": "ppo_nnx --env-id ssl/Shoot --repeats 50",
+    "ant": "ppo_nnx --env-id brax/ant --repeats 50",
 }
 # The published recipe gains little in its first 20M steps. Each of these flags is a lead on why.
 SEARCH = """--seeds 1 --total-timesteps 1e8 --anneal-steps 1e9 --grid gamma=0.99,0.999 --grid clip-vloss=true,false
@@ -41,7 +43,6 @@ JOBS = {  # by name: a tool of this folder, and its flags
     "billion": f"reproduce.py craftax-1b --only ppo_trxl_nnx --seeds 1 {FUSED} --runs {{runs}} --record",
     "billion-plot": f"plot.py {BILLION} --output {{results}}/billion",
     "billion-video": f"evaluate.py {BILLION} --video {{results}}/billion.mp4",
-    "brax": "reproduce.py brax --sweep --runs {runs} --record",
     "brax-es": "reproduce.py brax-es --seeds 1 --runs {runs} --record",
     "brax-es-plot": "plot.py {runs}/es_nnx-brax-humanoid --metric charts/eval_return --output {results}/brax-es",
 }

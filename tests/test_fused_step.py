@@ -150,7 +150,7 @@ def test_the_start_up_comparison_catches_a_wrong_kernel_and_is_cached(monkeypatc
 @pytest.mark.parametrize(
     ("proven", "step", "seconds", "words"),
     [
-        (False, walk, 0.5, "not used: it has not yet been run on a real GPU"),
+        (False, walk, 0.5, "not used: it is not yet fully checked on a GPU"),
         (True, walk, 0.5, "is used: it is 2.0 times"),
         (True, walk, 2.0, "not used: it is only 0.5 times"),
         (True, lambda key, state, action: (state, jnp.fft.fft(state)), 0.5, "not used: it does not cover"),

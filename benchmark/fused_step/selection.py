@@ -16,7 +16,7 @@ from fused_step.rows import replace_rows
 from fused_step.scalars import Unsupported
 from fused_step.unrolling import unroll
 
-# Set this once benchmark/check_fused_step.py has passed on an NVIDIA GPU. Until then `auto` keeps off it there.
+# Set this once all the checks of benchmark/on_a_gpu.py have passed. Until then `auto` keeps off a GPU.
 PROVEN_ON_A_GPU = False
 # Rounding can move a float across a threshold, and that one step then differs by more than rounding.
 MAX_DIFFERING_SHARE = 1e-3
@@ -75,7 +75,7 @@ def select(
     if mode == "auto" and on_cpu and rows is None:
         return declined("on a CPU this script takes it only with --fused-step on")
     if mode == "auto" and not on_cpu and not PROVEN_ON_A_GPU:
-        return declined("it has not yet been run on a real GPU. --fused-step on checks it here, and then uses it")
+        return declined("it is not yet fully checked on a GPU. --fused-step on checks it here, and then uses it")
     rows = min(rows or MAX_ROWS, MAX_ROWS)
     key = jax.random.key(0)
     state: Any = jax.eval_shape(start, key)
