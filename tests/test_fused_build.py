@@ -116,11 +116,11 @@ def test_it_builds_for_avx_512(monkeypatch):
 MAIN = """
 #include <stdio.h>
 int main() {
-  static float x[WIDTH * 19], y[WIDTH * 19];
-  void* buffers[] = {nullptr, nullptr, x, y};
+  static float x[WIDTH * 19];  // which the result takes over
+  void* buffers[] = {nullptr, nullptr, x, x};
   fread(x, sizeof x, 1, stdin);
   run_group(Slots().memory, {buffers, {0, 1, 2, 3}, true});
-  fwrite(y, sizeof y, 1, stdout);
+  fwrite(x, sizeof x, 1, stdout);
 }
 """
 

@@ -138,7 +138,7 @@ def test_the_start_up_comparison_catches_a_wrong_kernel_and_is_cached(monkeypatc
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     assert "up to rounding in 4,096 of 4,096" in fused_step.select("on", walk, start, random_action).note
     with monkeypatch.context() as patch:
-        patch.setattr(selection, "compare", None)
+        patch.setattr(selection, "compare", lambda *_: pytest.fail("it is compared again"))
         assert fused_step.select("on", walk, start, random_action).replace_rows
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "another"))
     monkeypatch.setitem(OPERATORS, "xor", "|")
@@ -188,12 +188,12 @@ def test_a_run_keeps_the_step_that_auto_first_chose_and_resumes_exactly(one_scri
     assert_trees_close(weights("resumed"), weights("whole"))
 
 
-def test_a_sweep_and_its_evaluation_take_the_kernel(one_script, timed_as, capsys):
+def test_a_sweep_and_its_evaluation_take_the_kernel(script, timed_as, capsys):
     timed_as(3.0)
     for mode in ("auto", "off"):
-        flags = tiny_flags(one_script, f"--eval-episodes 4 --fused-step {mode} --run-dir {mode}")
-        sweep.main([one_script.__file__, "--seeds", "2", *flags])
-        assert one_script.read_config(f"{mode}/seed-2")["fused"] is (mode == "auto")
+        flags = tiny_flags(script, f"--eval-episodes 4 --fused-step {mode} --run-dir {mode}")
+        sweep.main([script.__file__, "--seeds", "2", *flags])
+        assert script.read_config(f"{mode}/seed-2")["fused"] is (mode == "auto")
     assert_trees_close(weights("auto/seed-2"), weights("off/seed-2"), 1e-4)
     for flags, fused in (([], True), (["--fused-step", "off"], False)):
         capsys.readouterr()

@@ -101,5 +101,6 @@ def test_every_released_flag_preset_and_name_is_still_there(released, name):
         for options in [{}, *networks]:
             expected = asdict(old.preset(env_id, **options)) | {"exp_name": name} | RETUNED.get((name, env_id), {})
             assert expected.items() <= asdict(script.preset(env_id, **options)).items(), env_id
-    typed = [word for field in expected.keys() - {"env_kwargs"} for word in script.usage(old.Args(), field).split()]
+    fields = expected.keys() - {"env_kwargs", "recipe"}  # whose defaults were never typed
+    typed = [word for field in fields for word in script.usage(old.Args(), field).split()]
     assert asdict(old.Args()).items() <= asdict(script.parse_args(typed)).items()

@@ -94,15 +94,17 @@ class Fused:
         return self.where(True, *args, **kwargs)
 
     def where(self, active: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """The step if `active`. Other rows cost nothing: they keep their state, and their other results are zeros."""
+        """The step if `active`. Other rows are free: their first result is their state, and the rest are zeros."""
         target = self.target or default_target()
         leaves, structure = jax.tree.flatten(jax.tree.map(jnp.asarray, (args, kwargs)))
         types = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=jax.typeof(x).weak_type) for x in leaves)
         program = self.program(target, structure, types)
         batch = over_rows(partial(run_rows, program, target))
         outputs = [x[0] for x in batch(jnp.asarray(active, bool)[None], *(unwrapped(x)[None] for x in leaves))]
+        state = program.result[0] if type(program.result) is tuple and program.result else program.result
+        state_size = len(jax.tree.leaves(state))
         for number, x in enumerate(outputs):
-            if active is not True and number not in program.in_place:
+            if active is not True and not (number < state_size and number in program.in_place):
                 outputs[number] = jnp.where(active, x, jnp.zeros_like(x))
         likes, result_structure = jax.tree.flatten(program.result)
         return jax.tree.unflatten(result_structure, map(wrapped, likes, outputs))

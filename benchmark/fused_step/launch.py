@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 import jax
-import numpy as np
+import jax.numpy as jnp
 
 from fused_step.build import cpu_target, ptx
 from fused_step.emitters.text import Source
@@ -48,4 +48,5 @@ def launch(
         options["legacy_backend_config"] = ptx_config(source.text, blocks, threads)
         options["custom_call_api_version"] = 2
     name = "__gpu$xla.gpu.ptx" if target == "cuda" else cpu_target(source.text)
-    return jax.ffi.ffi_call(name, outputs, **options)(np.full(1, len(active), np.int32), active, *inputs)
+    count = jnp.full(1, len(active), jnp.int32)  # a NumPy constant would fail in `custom_vmap` under a batched `cond`
+    return jax.ffi.ffi_call(name, outputs, **options)(count, active, *inputs)
