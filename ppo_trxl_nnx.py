@@ -1819,7 +1819,7 @@ def load(env: Env, path: Path, state: TrainState) -> tuple[TrainState, Progress]
     wanted = storable(env, state)
     if path.is_dir():
         with blaming(f"nnx-rl's package old_formats cannot read {path}, of format 1"):
-            saved = import_module("old_formats").read_checkpoint(path, wanted, env.pack)
+            saved = import_module("nnx_rl.old_formats").read_checkpoint(path, wanted, env.pack)
     else:
         saved = read_arrays(path)
     progress = {name: saved.pop(f"progress.{name}", np.array(-1)).item() for name in asdict(Progress())}

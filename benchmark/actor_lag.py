@@ -9,12 +9,12 @@ import statistics
 from dataclasses import replace
 from pathlib import Path
 
-from lib.cli import new_parser, run_tool, user_path
-from lib.runs import read_run
-from lib.scripts import load_script
-from lib.sweeps import sweep
-from lib.tables import markdown_table
 from matplotlib.figure import Figure
+from nnx_rl.cli import new_parser, run_tool, user_path
+from nnx_rl.runs import read_run
+from nnx_rl.scripts import load_script
+from nnx_rl.sweeps import sweep
+from nnx_rl.tables import markdown_table
 
 
 def main() -> None:

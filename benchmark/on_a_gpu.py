@@ -12,8 +12,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from lib.cli import new_parser, run_tool, user_path
-from lib.machine import ROOT, git_commit
+from nnx_rl.cli import new_parser, run_tool, user_path
+from nnx_rl.machine import ROOT, git_commit
 
 CRAFTAX = "ppo_trxl_nnx --env-id craftax"
 FUSED = "--fused-step on"

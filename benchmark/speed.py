@@ -23,10 +23,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from lib import kernels, step_speed
-from lib.cli import new_parser, run_tool, user_path
-from lib.machine import ROOT, git_commit, hardware
-from lib.scripts import load_script
+from measuring import kernels, step_speed
+from nnx_rl.cli import new_parser, run_tool, user_path
+from nnx_rl.machine import ROOT, git_commit, hardware
+from nnx_rl.scripts import load_script
 
 PEERS = ("plain", "rejax", "rejax-grid", "brax-ppo", "evorl-impala", "evosax", "brax-es")
 
@@ -112,7 +112,7 @@ def time_parts(script: Any, args: Any, env: Any, state: Any, update_seconds: flo
 def time_peer(peer: str, python: str, args: Any, repeats: int) -> dict[str, float]:
     """Run a peer on the same work, in a process of its own."""
     work = json.dumps(asdict(args) | {"repeats": repeats})
-    done = subprocess.run([python, str(ROOT / "benchmark/lib/peers.py"), peer, work], stdout=subprocess.PIPE)
+    done = subprocess.run([python, str(ROOT / "benchmark/measuring/peers.py"), peer, work], stdout=subprocess.PIPE)
     if done.returncode:
         raise ValueError(f"--peer {peer} failed under {python}; docs/benchmarks.md says how to install it")
     return json.loads(done.stdout.splitlines()[-1])

@@ -20,7 +20,7 @@ if version("jaxlib").startswith("0.10."):  # its older code generator, which 0.1
 
 import jax  # noqa: E402
 from helpers import SCRIPTS, kind  # noqa: E402
-from lib.scripts import load_script  # noqa: E402
+from nnx_rl.scripts import load_script  # noqa: E402
 
 gc.set_threshold(100_000)  # tracing makes many objects, and the default collects too often
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from lib.scripts import load_script
+from nnx_rl.scripts import load_script
 
 ROOT = Path(__file__).resolve().parents[1]
 SCRIPTS = [ROOT / f"{name}_nnx.py" for name in ("ppo", "ppo_trxl", "impala", "es")]

@@ -4,15 +4,15 @@ import subprocess
 import sys
 from pathlib import Path
 
-import fork
 import jax
 import numpy as np
 import pytest
 import rlax
 from helpers import ROOT, rows
-from lib.forks import FOLD, FORKS
-from lib.runs import read_run
-from lib.scripts import load_script
+from nnx_rl.commands import fork
+from nnx_rl.patches import FOLD, FORKS
+from nnx_rl.runs import read_run
+from nnx_rl.scripts import load_script
 
 
 def made(name):

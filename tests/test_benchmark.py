@@ -8,12 +8,12 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import pytest
-import reproduce
 import speed
 from helpers import ROOT, SCRIPTS, kind, tiny_flags
-from lib.runs import Run
-from lib.scripts import load_script
-from lib.suites import OWN_TABLE, SUITES, Task
+from nnx_rl.commands import reproduce
+from nnx_rl.runs import Run
+from nnx_rl.scripts import load_script
+from nnx_rl.suites import OWN_TABLE, SUITES, Task
 
 
 def test_a_score_weights_the_last_twentieth_by_episodes():
@@ -71,7 +71,7 @@ def test_the_speed_tool_counts_the_steps_of_an_update_and_times_each_part(one_sc
 
 @pytest.mark.slow
 def test_the_speed_tool_times_the_step_fused_and_plain(one_script, monkeypatch):
-    monkeypatch.setattr("lib.step_speed.SECONDS", 0.01)
+    monkeypatch.setattr("measuring.step_speed.SECONDS", 0.01)
     speed.main([one_script.__file__, *tiny_flags(one_script), "--step", "--repeats", "1", "--json", "speed.json"])
     figures = json.loads(Path("speed.json").read_text())
     assert figures["fused_over_plain"] == figures["fused_steps_per_second"] / figures["plain_steps_per_second"] > 0

@@ -1,7 +1,7 @@
 """check_env.py names each fault, with its remedy."""
 
-import check_env
 import pytest
+from nnx_rl.commands import check_env
 
 
 def test_a_sound_environment_is_described(capsys):

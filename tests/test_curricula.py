@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import ROOT, checkpoint, forked, rows, slow, tiny_flags, train
-from lib.scripts import load_script
+from nnx_rl.scripts import load_script
 
 (DIFF,) = re.findall(r"```diff\n(.*?)```", (ROOT / "docs/curricula.md").read_text(), re.DOTALL)
 KEYS = jax.random.split(jax.random.key(0), 4)

@@ -8,16 +8,16 @@ import subprocess
 import sys
 import zlib
 
-import evaluate
 import imageio_ffmpeg
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from lib import video
-from lib.machine import ROOT
-from lib.robot_picture import BODY, draw_robot
-from lib.scripts import load_script
+from nnx_rl import video
+from nnx_rl.commands import evaluate
+from nnx_rl.machine import ROOT
+from nnx_rl.robot_picture import BODY, draw_robot
+from nnx_rl.scripts import load_script
 from PIL import Image, ImageSequence
 
 TINY = "--total-timesteps 128 --num-envs 4 --num-steps 16 --num-minibatches 1 --update-epochs 1 --hidden-size 8"

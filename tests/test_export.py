@@ -4,7 +4,6 @@ from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
 
-import export
 import gymnax
 import jax
 import jax.numpy as jnp
@@ -12,9 +11,10 @@ import numpy as np
 import onnxruntime
 import pytest
 from gymnax.environments import spaces
-from lib import onnx_graph
-from lib.machine import ROOT
-from lib.scripts import load_script
+from nnx_rl import onnx_graph
+from nnx_rl.commands import export
+from nnx_rl.machine import ROOT
+from nnx_rl.scripts import load_script
 
 
 def toy(kind="branches"):

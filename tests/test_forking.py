@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 from helpers import ROOT, edited, finish, launch, weights
-from lib.runs import read_run
-from lib.scripts import load_script
+from nnx_rl.runs import read_run
+from nnx_rl.scripts import load_script
 
 PAGE = (ROOT / "docs/forking.md").read_text()
 LSTM, DEBUG = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)

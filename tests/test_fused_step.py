@@ -2,19 +2,17 @@
 
 from functools import partial
 
-import check_fused_step
-import evaluate
 import fused_step
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import sweep
 from fused_step import selection
 from fused_step.comparison import Judge, nudged
 from fused_step.emitters.text import OPERATORS
 from helpers import assert_trees_close, failure, finish, launch, rows, slow, tiny_flags, train, weights
-from lib import kernels
+from nnx_rl import kernels
+from nnx_rl.commands import check_fused_step, evaluate, sweep
 
 SMALL = [
     "CartPole-v1",

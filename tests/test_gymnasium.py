@@ -7,19 +7,17 @@ import sys
 import time
 from pathlib import Path
 
-import evaluate
-import export
 import extra_envs.gymnasium
 import gymnasium
 import jax
 import numpy as np
 import psutil
 import pytest
-import sweep
 from gymnasium import spaces
 from helpers import failure, finish, launch, rows, tiny_flags, train, wait_for_rows
 from host_envs import ACTIONS, OBSERVATIONS
-from lib.runs import read_run
+from nnx_rl.commands import evaluate, export, sweep
+from nnx_rl.runs import read_run
 from PIL import Image
 
 KEYS = jax.random.split(jax.random.key(0), 4)

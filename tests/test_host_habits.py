@@ -7,7 +7,6 @@ import signal
 import time
 from pathlib import Path
 
-import check_env
 import extra_envs
 import gymnasium
 import host_envs
@@ -16,6 +15,7 @@ import numpy as np
 import psutil
 import pytest
 from helpers import failure, finish, launch, rows, slow, tiny_flags, train
+from nnx_rl.commands import check_env
 from test_gymnasium import assert_gone, workers_of
 
 KEYS = jax.random.split(jax.random.key(0), 8)

@@ -8,8 +8,8 @@ import tomllib
 from pathlib import Path
 
 import pytest
-import sync_scripts
 from helpers import ROOT, SCRIPTS, finish, launch, rows, slow, tiny_flags
+from nnx_rl.commands import sync_scripts
 
 PACKAGES = ["extra_envs", "fused_step", "old_formats", "ssl_env"]
 

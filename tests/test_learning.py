@@ -3,9 +3,9 @@
 from pathlib import Path
 
 import pytest
-import sweep
 from helpers import kind
-from lib.runs import read_run
+from nnx_rl.commands import sweep
+from nnx_rl.runs import read_run
 
 CHAIN = "--env-id MemoryChain-bsuite --env-kwargs memory_length 30"
 
@@ -77,7 +77,7 @@ def test_the_previous_action_and_reward_solve_a_bandit_in_training_and_in_use(tr
 @pytest.mark.slow
 @pytest.mark.parametrize("variant", ["padding 6", "scale 10 reward_scale 0.01"])
 def test_a_symmetric_cue_traps_none_of_16_seeds(impala, variant, optimised):
-    flags = f"--env-id benchmark.lib.small_tasks:cue --env-kwargs {variant} --total-timesteps 1e5 --eval-episodes 0"
+    flags = f"--env-id nnx_rl.small_tasks:cue --env-kwargs {variant} --total-timesteps 1e5 --eval-episodes 0"
     sweep.main([impala.__file__, *flags.split(), "--fused-step", "off", "--seeds", "16", "--run-dir", "runs"])
     rates = [read_run(path).final("charts/success_rate") for path in Path("runs").glob("seed-*")]
     assert len(rates) == 16 and min(rates) > 0.95

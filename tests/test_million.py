@@ -2,13 +2,13 @@
 
 from functools import partial
 
-import export
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
 from helpers import initial_state, jitter, rows, tiny, train
+from nnx_rl.commands import export
 from numpy.testing import assert_allclose
 
 KEY = jax.random.key(0)

@@ -6,9 +6,8 @@ from pathlib import Path
 
 import on_a_gpu
 import pytest
-import reproduce
-import sweep
-from lib.suites import SUITES
+from nnx_rl.commands import reproduce, sweep
+from nnx_rl.suites import SUITES
 
 QUICK = "reproduce.py quick --commands --runs {runs}"
 BROKEN = "reproduce.py no-such-suite"

@@ -4,11 +4,11 @@ import csv
 import json
 
 import numpy as np
-import plot
 import pytest
 import scipy.stats
-from lib import estimates
 from matplotlib.colors import to_hex
+from nnx_rl import estimates
+from nnx_rl.commands import plot
 from PIL import Image
 
 RETURN = "charts/episodic_return"

@@ -22,7 +22,7 @@ import psutil
 import pytest
 from helpers import ROOT, SCRIPTS, assert_trees_close, forked, rows, slow, tiny_flags, train, weights
 from jupyter_client.manager import start_new_kernel
-from lib.scripts import load_script, open_policy
+from nnx_rl.scripts import load_script, open_policy
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 

@@ -10,15 +10,11 @@ import tarfile
 from dataclasses import asdict
 from pathlib import Path
 
-import evaluate
-import export
 import numpy as np
-import plot
 import pytest
-import sweep
-import sync_scripts
 from helpers import ROOT, SCRIPTS, assert_trees_close, rows, slow, weights
-from lib.scripts import load_script
+from nnx_rl.commands import evaluate, export, plot, sweep, sync_scripts
+from nnx_rl.scripts import load_script
 
 NAMES = [path.stem for path in SCRIPTS]
 FIRST_ONLY = [NAMES[0], *slow(*NAMES[1:])]

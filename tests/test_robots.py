@@ -4,10 +4,10 @@ import re
 import shlex
 from pathlib import Path
 
-import evaluate
 import pytest
 from helpers import ROOT
-from lib.runs import read_run
+from nnx_rl.commands import evaluate
+from nnx_rl.runs import read_run
 
 import ppo_nnx
 

@@ -4,12 +4,12 @@ import json
 import math
 import re
 
-import export
 import jax
 import numpy as np
 import onnx
 import pytest
 from helpers import ROOT
+from nnx_rl.commands import export
 from test_export import make_run
 
 import ssl_env

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import pytest
 import scipy.stats
-import sweep
 from helpers import assert_trees_close, contents, failure, forked, kind, rows, slow, tiny_flags, train, weights
-from lib import grids
-from lib.scripts import load_script
+from nnx_rl import grids
+from nnx_rl.commands import sweep
+from nnx_rl.scripts import load_script
 
 
 def run(script, flags, updates=4):

@@ -15,7 +15,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 from PIL import Image
 
-from lib.scripts import act
+from nnx_rl.scripts import act
 
 CLASSIC_CONTROL = ("Acrobot-v1", "CartPole-v1", "MountainCar-v0", "MountainCarContinuous-v0", "Pendulum-v1")
 GRIDS = ("-MinAtar", "Catch-bsuite", "DeepSea-bsuite", "Pong-misc", "Snake-misc")  # the observation is the picture
@@ -78,7 +78,7 @@ def painter(env: Any) -> tuple[Callable[[Moment], np.ndarray], int]:
         render = jax.jit(importlib.import_module(f"craftax.{game}.renderer").make_craftax_pixel_renderer(16))
         return lambda moment: np.asarray(render(moment.state)).clip(0, 255).astype(np.uint8), 10
     if hasattr(source, "brax"):
-        from lib.robot_picture import draw_robot
+        from nnx_rl.robot_picture import draw_robot
 
         rate = min(round(1 / float(source.brax.dt)), 50)  # a robot with shorter steps is in slow motion
         return lambda moment: draw_robot(source.brax.sys.mj_model, moment.state[0].pipeline_state.q), rate

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from lib.machine import BENCHMARK, ROOT
+from nnx_rl.machine import BENCHMARK, ROOT
 
 FOLD = "# ==== The fold ====\n"
 FORKS = {path.stem: path for path in sorted(BENCHMARK.glob("forks/*.patch"))}

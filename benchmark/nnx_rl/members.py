@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from lib.seeds import stacked
+from nnx_rl.seeds import stacked
 
 Numbers = dict[str, Any]  # arguments that the program takes as inputs, by name
 

@@ -73,7 +73,7 @@ CARTPOLE = [
 SUITES = {
     "quick": CARTPOLE,
     "defaults": [
-        Task(script, "benchmark.lib.small_tasks:cue", f"--env-kwargs {variant} {budget}", 0.95, metric=SUCCESS)
+        Task(script, "nnx_rl.small_tasks:cue", f"--env-kwargs {variant} {budget}", 0.95, metric=SUCCESS)
         for script, budget in SHORT.items()
         for variant in CUES
     ],

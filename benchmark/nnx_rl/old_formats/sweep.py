@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 
-from lib.seeds import Seed, one, seed_dirs, stacked, train_seeds, write_result
+from nnx_rl.seeds import Seed, one, seed_dirs, stacked, train_seeds, write_result
 
 
 def resumed_seed(number: int, run_dir: Path, shared: Any) -> Seed:

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 
 import jax
 
-from lib.members import Program, alike, floats_that_differ, programs
-from lib.old_formats.sweep import sweep_format_1
-from lib.runs import read_run
-from lib.seeds import Seed, one, seed_dirs, stacked, train_seeds, write_result
+from nnx_rl.members import Program, alike, floats_that_differ, programs
+from nnx_rl.old_formats.sweep import sweep_format_1
+from nnx_rl.runs import read_run
+from nnx_rl.seeds import Seed, one, seed_dirs, stacked, train_seeds, write_result
 
 MAX_SEEDS = 512
 MAX_MEMBERS = 256  # that settings fill a batch up to. The seeds of one setting always stay together

@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from lib.runs import FAILURE
+from nnx_rl.runs import FAILURE
 
 
 @dataclass

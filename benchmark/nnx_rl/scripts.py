@@ -11,8 +11,8 @@ from typing import Any
 
 import jax
 
-from lib.cli import user_path
-from lib.machine import ROOT
+from nnx_rl.cli import user_path
+from nnx_rl.machine import ROOT
 
 sys.path.append(str(ROOT))  # for ssl_env and benchmark.memory_tasks, in a checkout that is not installed
 

@@ -1,0 +1,1 @@
+"""What measures the project against peers and devices. It is not installed."""

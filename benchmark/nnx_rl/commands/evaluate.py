@@ -1,0 +1,76 @@
+"""Play a saved policy of any script or fork, print its figures, and optionally film an episode.
+
+    python benchmark/evaluate.py runs/mine --episodes 1000 --greedy
+    python benchmark/evaluate.py runs/mine --env-kwargs delay_steps 2 --video delayed.gif
+
+This runs the run's own script.py, so the run must be one you trust.
+"""
+
+import argparse
+from dataclasses import replace
+from typing import Any
+
+from nnx_rl import video
+from nnx_rl.cli import new_parser, replacing, user_path
+from nnx_rl.scripts import closing, open_policy, parse_pairs, rebuild
+from nnx_rl.tables import markdown_table
+
+
+def choose_step(script: Any, env: Any, options: argparse.Namespace) -> None:
+    config = script.read_config(options.run_dir)
+    fused = config.get("fused", config["args"].get("fused_step") == "on")
+    mode = options.fused_step or ("keep" if fused else "off")
+    if hasattr(env, "advance_if"):
+        script.accelerate(env, mode, options.episodes)
+    elif hasattr(script, "accelerate"):
+        script.accelerate(env, mode)
+    elif mode == "on":
+        raise ValueError("the script of this run is older than the fused step")
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = new_parser(__doc__)
+    parser.add_argument("run_dir", type=user_path)
+    parser.add_argument("--episodes", type=int, default=128, help="default 128; 0 only makes the video")
+    parser.add_argument("--seed", type=int, help="default: the run's")
+    parser.add_argument("--greedy", action="store_true", help="take the most likely action instead of a sampled one")
+    parser.add_argument("--policy", default="latest", metavar="NAME", help="policies/NAME.npz; default latest")
+    parser.add_argument(
+        "--env-kwargs", nargs="+", action="extend", default=[], metavar="KEY VALUE", help="merged over the run's"
+    )
+    parser.add_argument("--video", type=user_path, metavar="FILE", help="one episode, as .gif, .mp4 or brax's .html")
+    parser.add_argument("--video-steps", type=int, default=1000, help="cut the video here; default 1000")
+    parser.add_argument("--fused-step", choices=["auto", "on", "off"], help="default: the step that the run took")
+    options = parser.parse_args(argv)
+    if options.episodes < (least := 0 if options.video else 1):
+        raise ValueError(f"--episodes must be at least {least}, not {options.episodes}")
+    if options.video_steps < 1:
+        raise ValueError(f"--video-steps must be at least 1, not {options.video_steps}")
+    if not 0 <= (options.seed or 0) < 2**32:
+        raise ValueError(f"--seed must be from 0 to {2**32 - 1}, not {options.seed}")
+    changes = parse_pairs(options.env_kwargs)
+
+    script, args, env, policy = open_policy(options.run_dir, options.policy)
+    if changes:
+        if broken := [name for name, value in changes.items() if value != value]:
+            raise RuntimeError(f"NaN in --env-kwargs {broken[0]}")
+        args = replace(args, env_kwargs=args.env_kwargs | changes)
+        revision = [script.read_config(options.run_dir).get("revision", 1)] if hasattr(script, "REVISION") else []
+        env = script.make_env(args.env_id, args.env_kwargs, *revision)
+        policy = rebuild(script, args, env, options.run_dir, options.policy)
+    seed = args.seed if options.seed is None else options.seed
+    if options.video:
+        with closing(env), replacing(options.video) as file:
+            steps, total = video.film(env, policy, seed, options.greedy, options.video_steps, file)
+        print(f"Wrote {options.video}: {steps} steps, return {total:.6g}")
+    if options.episodes:
+        never_samples = args.eval_greedy and "eval_greedy" not in vars(args)  # ES, where it is not a flag
+        actions = "greedy" if options.greedy or never_samples else "sampled"
+        setting = " ".join([env.id, *(f"{key}={value}" for key, value in args.env_kwargs.items())])
+        print(f"{setting}: policy {options.policy}, {actions} actions, seed {seed}\n", flush=True)
+        choose_step(script, env, options)
+        with closing(env):
+            figures = script.evaluate(env, policy, options.episodes, seed, options.greedy)
+        if "eval/episodic_return" not in figures:  # a script of format 1 leaves a NaN out
+            raise RuntimeError("NaN or infinity in the reward in evaluation")
+        print(markdown_table(["Figure", "Value"], [[name, f"{x:.7g}"] for name, x in figures.items()]))
