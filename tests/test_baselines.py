@@ -8,6 +8,7 @@ import jax
 import numpy as np
 import pytest
 import rlax
+from flax import nnx
 from helpers import ROOT, rows
 from nnx_rl.commands import fork
 from nnx_rl.patches import FOLD, FORKS
@@ -55,6 +56,14 @@ def test_q_lambda_matches_rlax_and_bootstraps_once_at_a_time_limit():
     np.testing.assert_allclose(q_lambda(reward, value, ended, ended, 0.9, 0.65), oracle, atol=1e-5)
     cut = q_lambda(reward, value, np.zeros_like(ended), ended, 0.9, 0.65)
     np.testing.assert_allclose(cut[ended], (reward + 0.9 * value)[ended], atol=1e-5)
+
+
+def test_pqn_draws_its_convolutions_with_hes_variance():
+    script = made("pqn")
+    env = script.make_env("Breakout-MinAtar")
+    agent = jax.jit(lambda key: script.Agent(script.preset(env.id), env, nnx.Rngs(key)))(jax.random.key(0))
+    (kernel,) = [x for x in jax.tree.leaves(agent) if x.ndim == 4]
+    assert np.var(kernel) == pytest.approx(2 / (3 * 3 * 4), rel=0.15)
 
 
 def test_pqn_refuses_continuous_actions():
