@@ -17,6 +17,7 @@ PER_UPDATE = re.compile(  # the metrics that are not means over training episode
 )
 
 FAILURE = "failure.txt"  # in the directory of a sweep's seed that has failed
+ENCODING = "utf-8-sig"  # an editor may have added a byte order mark
 Row = dict[str, float]
 
 
@@ -70,18 +71,30 @@ def numbers(text: str) -> Row:
     return row
 
 
-def read_run(path: Path) -> Run:
-    if not (path / "config.json").is_file():
+def read_config(path: Path) -> dict[str, Any]:
+    if not (file := path / "config.json").is_file():
         raise ValueError(f"{path} holds no run: it has no config.json")
-    with naming(file := path / "config.json"):
-        run = Run(path, json.loads(file.read_text("utf-8")), [], None)
-        if not (isinstance(run.config, dict) and "args" in run.config):
+    with naming(file):
+        config = json.loads(file.read_text(ENCODING))
+        if not (isinstance(config, dict) and isinstance(config.get("args"), dict)):
             raise ValueError("it has no args")
+    return config
+
+
+def read_rows(text: str) -> list[Row]:
+    *lines, last = text.split("\n")
+    rows = [numbers(line) for line in lines if line.strip()]
+    with contextlib.suppress(json.JSONDecodeError):  # what follows the last newline may be half-written
+        rows.append(numbers(last))
+    return rows
+
+
+def read_run(path: Path) -> Run:
+    run = Run(path, read_config(path), [], None)
     with naming(file := path / "result.json"):
-        run.result = numbers(file.read_text("utf-8")) if file.exists() else None
+        run.result = numbers(file.read_text(ENCODING)) if file.exists() else None
     with naming(log := path / "metrics.jsonl"):
-        lines = log.read_text("utf-8").split("\n") if log.exists() else []
-        run.rows = [numbers(line) for line in lines[:-1]]  # what follows the last newline is half-written
+        run.rows = read_rows(log.read_text(ENCODING)) if log.exists() else []
     if run.result and len(run.rows) < run.result.get("updates", 0):
         print(f"warning: {log} has only {len(run.rows)} of its {run.result['updates']} rows", file=sys.stderr)
     return run
