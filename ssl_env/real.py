@@ -131,8 +131,15 @@ class ShootReal(Real, Shoot):
 
         Left to fire at will, a policy shoots at first touch, and never finds out that it can hold the ball and aim.
         """
-        command = super().to_send(action, inputs, params)
-        on_target = _margins(tracking.believed(inputs), inputs["recent_commands"]).mean() > 0.2
+        margin = _margins(tracking.believed(inputs), inputs["recent_commands"]).mean()
+        return self._fire(super().to_send(action, inputs, params), margin)
+
+    def to_send_seeing(self, action: jax.Array, obs: jax.Array, params: Params) -> jax.Array:
+        """The same command, from the observation of that frame."""
+        return self._fire(super().to_send(action, None, params), margin=obs[-4])
+
+    def _fire(self, command: jax.Array, margin: jax.Array) -> jax.Array:
+        on_target = margin > 0.2
         return jnp.where(np.array(self.controls) == "kick", MAX_KICK * (command > MAX_KICK / 2) * on_target, command)
 
     def features(self, state: State) -> list[Scalar | Vec]:
@@ -167,7 +174,14 @@ class BallPlacementReal(Real, BallPlacement):
 
         Letting go takes many steps in a row with no grip at all, which a policy that has learned to hold never tries.
         """
-        command = super().to_send(action, inputs, params)
         state = tracking.believed(inputs)
-        arrived = (state.target - state.ball.pos).norm() < 0.12
+        return self._release(super().to_send(action, inputs, params), state.target - state.ball.pos)
+
+    def to_send_seeing(self, action: jax.Array, obs: jax.Array, params: Params) -> jax.Array:
+        """The same command, from the observation of that frame."""
+        features = obs[: -RECENT * self.num_actions]
+        return self._release(super().to_send(action, None, params), to_target=Vec(features[-5], features[-4]))
+
+    def _release(self, command: jax.Array, to_target: Vec) -> jax.Array:
+        arrived = to_target.norm() < 0.12
         return jnp.where((np.array(self.controls) == "dribbler") & arrived, 0.0, command)

@@ -14,11 +14,13 @@ ELEMENTWISE = {
     **{name: name.title() for name in ("neg", "not", "or", "pow", "sign", "sin", "sqrt", "sub", "tan", "tanh")},
     **{"eq": "Equal", "ge": "GreaterOrEqual", "gt": "Greater", "le": "LessOrEqual", "lt": "Less"},
     **{"copy": "Identity", "logistic": "Sigmoid", "stop_gradient": "Identity", "xor": "Xor"},
+    **{"ceil": "Ceil", "floor": "Floor"},
 }
 REDUCTIONS = {"reduce_max": "ReduceMax", "reduce_min": "ReduceMin", "reduce_sum": "ReduceSum"}
 JOINS = {"concatenate", "stack"}
 MOVES = {"broadcast_in_dim", "dynamic_slice", "reshape", "rev", "slice", "split", "squeeze", "transpose", "unstack"}
 MOVES |= {"gather", "tile"}
+INT32_RANGE = np.array([-(2**31), 2**31 - 128], np.float32)  # as far as a float32 can say it
 CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr"}
 
 
@@ -45,6 +47,7 @@ class Graph:
         self.inputs = {name: Tensor(name, shape) for name, shape in shapes.items()}
         self.nodes: list[onnx.NodeProto] = []
         self.scores: Tensor | None = None  # what the last argmax chose from
+        self.rounded: list[Tensor] = []  # what is rounded to whole numbers, before that
 
     def node(self, op: str, *inputs: Any, **attributes: Any) -> str:
         """Add a node and name its result. An input is a name or a constant."""
@@ -148,12 +151,19 @@ class Graph:
         # Elementwise from here on. JAX lets a scalar meet an array, so line the batch axes up.
         x, *rest = (self.shaped(x, np.shape(x) or (1,) * result.ndim) for x in inputs)
         match name:
+            case "convert_element_type" if result.dtype == np.int32 and equation.invars[0].aval.dtype == np.float32:
+                return cast(node("Clip", x, *INT32_RANGE))  # JAX saturates, and ONNX leaves an overflow undefined
             case "convert_element_type":
                 return cast(x)
             case "select_n" if result.dtype == bool:  # which onnxruntime's Where does not take
                 return node("Or", node("And", x, rest[1]), node("And", node("Not", x), rest[0]))
             case "select_n" if equation.invars[0].aval.dtype == bool:
                 return node("Where", x, rest[1], rest[0])
+            case "round":
+                self.rounded.append(inputs[0])
+                if params["rounding_method"] == jax.lax.RoundingMethod.TO_NEAREST_EVEN:
+                    return node("Round", x)
+                return node("Mul", node("Sign", x), node("Floor", node("Add", node("Abs", x), one / 2)))
             case "integer_pow":
                 return node("Pow", x, one * params["y"])
             case "square":
