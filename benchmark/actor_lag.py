@@ -33,7 +33,7 @@ def main() -> None:
         scores = []
         for lag in options.lags:
             run_dir = options.runs / f"lag-{lag}-{'vtrace' if vtrace else 'plain'}"
-            sweep(script, replace(args, actor_lag=lag, vtrace=vtrace, run_dir=str(run_dir)), options.seeds)
+            sweep(script, [(replace(args, actor_lag=lag, vtrace=vtrace, run_dir=str(run_dir)), options.seeds)])
             scores.append([read_run(path).final() for path in sorted(run_dir.glob("seed-*"))])
         means, places = [statistics.fmean(seeds) for seeds in scores], range(len(scores))
         axes.plot(places, means, marker="o", label=label)

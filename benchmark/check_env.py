@@ -1,3 +1,4 @@
 from nnx_rl.launcher import run
 
-run("check_env")
+if __name__ == "__main__":
+    run("check_env")

@@ -1,3 +1,4 @@
 from nnx_rl.launcher import run
 
-run("evaluate")
+if __name__ == "__main__":
+    run("evaluate")

@@ -1,3 +1,4 @@
 from nnx_rl.launcher import run
 
-run("export")
+if __name__ == "__main__":
+    run("export")

@@ -4,7 +4,7 @@
     python benchmark/on_a_gpu.py --only speed --commands
 
 Repeating the command skips the jobs that are done and resumes the one that was cut off. What a job prints is kept in
-benchmark/results/gpu/, and the suites also write their rows into the docs. The exit status is 1 if a job has failed.
+benchmark/results/gpu/, and the suites also record their rows. The exit status is 1 if a job has failed.
 """
 
 import shlex
@@ -13,7 +13,8 @@ import sys
 from pathlib import Path
 
 from nnx_rl.cli import new_parser, run_tool, user_path
-from nnx_rl.machine import ROOT, git_commit
+from nnx_rl.machine import git_commit
+from nnx_rl.places import ROOT
 
 CRAFTAX = "ppo_trxl_nnx --env-id craftax"
 FUSED = "--fused-step on"

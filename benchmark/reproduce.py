@@ -1,3 +1,4 @@
 from nnx_rl.launcher import run
 
-run("reproduce")
+if __name__ == "__main__":
+    run("reproduce")

@@ -25,7 +25,8 @@ import jax
 import jax.numpy as jnp
 from measuring import kernels, step_speed
 from nnx_rl.cli import new_parser, run_tool, user_path
-from nnx_rl.machine import ROOT, git_commit, hardware
+from nnx_rl.machine import git_commit, hardware
+from nnx_rl.places import ROOT
 from nnx_rl.scripts import load_script
 
 PEERS = ("plain", "rejax", "rejax-grid", "brax-ppo", "evorl-impala", "evosax", "brax-es")
@@ -58,7 +59,7 @@ def time_training(script: Any, args: Any, env: Any, repeats: int) -> tuple[Any, 
     steps, started = [], time.perf_counter()
     for _ in range(repeats):  # back to back, as in training
         state, report = compiled(state)
-        steps.append(report["steps"] if script.FORMAT_VERSION == 1 else report.steps)
+        steps.append(report.steps)
     jax.block_until_ready(state)
     seconds, memory = time.perf_counter() - started, compiled.memory_analysis()
     return state, {
@@ -73,19 +74,14 @@ def time_training(script: Any, args: Any, env: Any, repeats: int) -> tuple[Any, 
 def time_environment(env: Any, state: Any, count: int, steps: int, repeats: int, options: Any) -> float:
     """Seconds for `steps` steps of `count` environments with random actions and no resets."""
 
-    def step(carry: tuple, key: jax.Array) -> tuple[tuple, jax.Array]:
+    def step(carry: Any, key: jax.Array) -> tuple[Any, Any]:
         keys = jax.random.split(key, count + 1)
         if env.choices:
             action = jax.random.randint(keys[0], (count, len(env.choices)), 0, jnp.array(env.choices))
         else:
             action = jax.random.uniform(keys[0], (count, env.num_outputs), minval=-1)
-        if hasattr(env, "advance"):
-            return jax.vmap(env.advance)(keys[1:], carry, action)
-        obs, state, reward, *_ = jax.vmap(env.step)(keys[1:], carry[1], action)  # of a script of format 1
-        return (obs, state), reward + carry[0].sum(-1)  # every output is used, so none is optimised away
+        return jax.vmap(env.advance)(keys[1:], carry, action)
 
-    if hasattr(state, "obs"):
-        state = (state.obs, state.state)
     keys = jax.random.split(jax.random.key(0), steps)
     run = jax.jit(lambda start: jax.lax.scan(step, start, keys), compiler_options=options)
     return median_seconds(lambda: run(state), repeats)
@@ -93,9 +89,9 @@ def time_environment(env: Any, state: Any, count: int, steps: int, repeats: int,
 
 def time_parts(script: Any, args: Any, env: Any, state: Any, update_seconds: float, repeats: int) -> dict[str, float]:
     """The environment alone and, for the gradient scripts, how an update's time is split. On one device."""
-    key, options = jax.random.key(0), getattr(script, "XLA_OPTIONS", {}).get(jax.default_backend())
+    key, options = jax.random.key(0), script.XLA_OPTIONS.get(jax.default_backend())
     if not hasattr(script, "rollout"):
-        start = jax.jit(jax.vmap(getattr(env, "start", env.reset)))(jax.random.split(key, args.pop_size))
+        start = jax.jit(jax.vmap(env.start))(jax.random.split(key, args.pop_size))
         seconds = time_environment(env, start, args.pop_size, 50, repeats, options)
         return {"environment_steps_per_second": args.pop_size * 50 / seconds}
     environment = time_environment(env, state.actors.envs, args.num_envs, args.num_steps, repeats, options)

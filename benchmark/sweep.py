@@ -1,3 +1,4 @@
 from nnx_rl.launcher import run
 
-run("sweep")
+if __name__ == "__main__":
+    run("sweep")

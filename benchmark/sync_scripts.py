@@ -1,3 +1,4 @@
 from nnx_rl.launcher import run
 
-run("sync_scripts")
+if __name__ == "__main__":
+    run("sync_scripts")

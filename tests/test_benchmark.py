@@ -1,19 +1,21 @@
 """Suites, the speed tool and the memory tasks."""
 
 import json
-import re
 import shlex
 from pathlib import Path
 
+import actor_lag
 import jax
 import jax.numpy as jnp
 import pytest
 import speed
-from helpers import ROOT, SCRIPTS, kind, tiny_flags
+from helpers import ROOT, kind, tiny_flags
+from nnx_rl import records
 from nnx_rl.commands import reproduce
+from nnx_rl.estimates import mean_of
 from nnx_rl.runs import Run
 from nnx_rl.scripts import load_script
-from nnx_rl.suites import OWN_TABLE, SUITES, Task
+from nnx_rl.suites import SUITES, Task
 
 
 def test_a_score_weights_the_last_twentieth_by_episodes():
@@ -32,12 +34,14 @@ def test_a_suite_trains_reports_a_miss_and_does_not_train_twice(monkeypatch, cap
         with pytest.raises(SystemExit) as stop:
             reproduce.main(["quick", "--seeds", "1"])
         output = capsys.readouterr().out
-        assert stop.value.code == 1 and "| 5 (5) | ≥ 6 | **miss** |" in output
-        assert ("python ppo_nnx.py" in output) == trains
+        assert stop.value.code == 1 and "| 5 (5) |  | ≥ 6 | **miss** |" in output
+        assert ("ppo_nnx.py --env-id" in output) == trains
 
     (copy,) = Path("runs").rglob("script.py")
-    copy.write_text("# an older script")
-    for flags, words in ((["--no-train"], "Stale"), ([], "python ppo_nnx.py")):
+    copy.write_text(copy.read_text() + "# a comment is no change\n")
+    assert not reproduce.is_stale(tasks[0], Path("runs"), copy.parent)
+    copy.write_text("older = True")
+    for flags, words in ((["--no-train"], "Stale"), ([], "ppo_nnx.py --env-id")):
         with pytest.raises(SystemExit):
             reproduce.main(["quick", "--seeds", "1", *flags])
         assert words in (output := capsys.readouterr().out) and ("not yet run" in output) == bool(flags)
@@ -53,11 +57,39 @@ def test_every_suite_prints_commands_that_its_script_accepts(capsys):
         assert len(run_dirs) == 3 * len(tasks) and all("a folder; of runs/" in path for path in run_dirs)
 
 
-def test_the_docs_tables_are_those_of_the_recorded_results():
-    pages = [path.read_text() for path in (ROOT / "docs").glob("*.md")]
-    shown = re.findall(r"<!-- results (.*) -->", "".join(pages))
-    assert sorted(shown) == sorted([*OWN_TABLE, *(path.stem for path in SCRIPTS)])
-    assert all(reproduce.with_tables(page) == page for page in pages)
+def test_the_page_of_results_is_what_the_command_makes():
+    assert (ROOT / "benchmark/results/README.md").read_text("utf-8") == records.page()
+    for suite, tasks in SUITES.items():
+        assert records.recorded(suite).keys() <= {task.name for task in tasks}
+
+
+def test_every_recorded_score_passes_a_mark_that_is_just_under_it():
+    """Within a sixth of the score, or else inside the interval of seeds that lie far apart."""
+    for suite, tasks in SUITES.items():
+        for task in tasks:
+            if (result := records.recorded(suite).get(task.name)) and task.at_least is not None:
+                mean, low, _ = mean_of(records.scores(result))
+                assert records.verdict(task, result) == "pass", task.name
+                assert task.at_least >= mean - abs(mean) / 6 or task.at_least >= low, task.name
+
+
+def test_a_result_is_recorded_and_shown_with_every_commit_and_its_dirt(monkeypatch, tmp_path):
+    monkeypatch.setattr(records, "RESULTS", tmp_path)
+    monkeypatch.setitem(SUITES, "quick", [task := Task("ppo_nnx", "CartPole-v1", at_least=1)])
+    rows = [{"global_step": 100, "charts/SPS": 10, "charts/episodic_return": 2}]
+    commits = ["a" * 40, "b" * 40 + "-dirty"]
+    runs = [Run(Path(), {"git_commit": x, "versions": {}, "devices": ["H100"]}, rows, {}) for x in commits]
+    records.record("quick", {task.name: reproduce.summarise(task, runs)})
+    assert "| 2 (2, 2) | 2 to 2 | ≥ 1 | pass |  | 1 x H100 | aaaaaaa, bbbbbbb-dirty |" in Path("README.md").read_text()
+    assert json.loads(Path("quick.json").read_text())[task.name]["commit"] == ", ".join(commits)
+
+
+@pytest.mark.slow
+def test_the_actor_lag_figure_is_made(monkeypatch, capsys):
+    flags = tiny_flags(load_script("impala_nnx"), "--env-id toy_envs:clock --lags 1 --seeds 2", updates=1)
+    monkeypatch.setattr("sys.argv", ["actor_lag.py", *flags])
+    actor_lag.main()
+    assert "| V-trace | 5 (5 to 5) |" in capsys.readouterr().out and Path("runs/actor-lag/actor_lag.png").exists()
 
 
 def test_the_speed_tool_counts_the_steps_of_an_update_and_times_each_part(one_script):
@@ -94,12 +126,12 @@ def test_proof_of_memory_follows_its_rules(one_script):
 
 
 def test_masked_cartpole_hides_both_velocities(one_script):
-    env, key = one_script.make_env("benchmark.memory_tasks:masked_cartpole"), jax.random.key(0)
+    env, key = one_script.make_env("nnx_rl.memory_tasks:masked_cartpole"), jax.random.key(0)
     assert (env.step(key, env.reset(key)[1], jnp.ones(1, int))[0] != 0).tolist() == [True, False, True, False]
     assert env.source[1].max_steps_in_episode == 200
 
 
 @pytest.mark.slow
 def test_minigrid_memory_shows_one_tile_and_one_colour_in_each_cell(one_script):
-    env, key = one_script.make_env("benchmark.memory_tasks:minigrid_memory"), jax.random.key(0)
+    env, key = one_script.make_env("nnx_rl.memory_tasks:minigrid_memory"), jax.random.key(0)
     assert env.reset(key)[0].sum() == 2 * 9 and env.choices == (6,) and env.extras == ("charts/success_rate",)

@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 from nnx_rl import video
 from nnx_rl.commands import evaluate
-from nnx_rl.machine import ROOT
+from nnx_rl.places import ROOT
 from nnx_rl.robot_picture import BODY, draw_robot
 from nnx_rl.scripts import load_script
 from PIL import Image, ImageSequence
@@ -87,7 +87,7 @@ def test_a_truncated_script_is_named(run, tmp_path):
     for name, end in {"broken": source.index("class Args") + 8, "short": source.index("def init(")}.items():
         (shutil.copytree(run, tmp_path / name) / "script.py").write_text(source[:end])
         with pytest.raises(ValueError, match="script.py is damaged"):
-            evaluate.main([name])
+            evaluate.main([name, "--trust"])
 
 
 def test_named_policy_greedy_and_sampled(run, capsys, tmp_path):
@@ -103,7 +103,7 @@ def test_uses_the_runs_copy_of_the_script(run, capsys, tmp_path):
     copy = shutil.copytree(run, tmp_path / "copy")
     with open(copy / "script.py", "a") as file:
         file.write("\nevaluate = lambda env, policy, episodes, *_: {'eval/episodic_return': episodes}\n")
-    assert figures(capsys, copy) == {"eval/episodic_return": 16}
+    assert figures(capsys, copy, "--trust") == {"eval/episodic_return": 16}
 
 
 def test_env_kwargs_are_typed_as_in_the_scripts():

@@ -13,7 +13,7 @@ import pytest
 from gymnax.environments import spaces
 from nnx_rl import onnx_graph
 from nnx_rl.commands import export
-from nnx_rl.machine import ROOT
+from nnx_rl.places import ROOT
 from nnx_rl.scripts import load_script
 
 
@@ -22,6 +22,7 @@ def toy(kind="branches"):
     actions = {
         "branches": spaces.Tuple([spaces.Discrete(2), spaces.Discrete(5), spaces.Discrete(3)]),
         "box": spaces.Box(np.array([0.0, -3.0]), np.array([6.5, 3.0]), (2,)),
+        "whole": spaces.Box(np.array([0, -3]), np.array([6, 4]), (2,), np.int32),
     }
 
     class Toy(type(gymnax.make("CartPole-v1")[0])):
@@ -52,7 +53,7 @@ def make_run(path, name, env_id, **flags):
 
 
 def exported(path, obs):
-    export.main([str(path)])
+    export.main([str(path), "--trust"])
     return onnxruntime.InferenceSession(path / "policies" / "latest.onnx").run(["action"], {"obs": obs})[0]
 
 
@@ -72,6 +73,28 @@ def test_normalisation_scaling_and_clipping_match_numpy(tmp_path):
     outputs = es_outputs(leaves, obs)
     assert (abs(outputs) > 1).any() and (abs(outputs) < 1).any() and abs(obs).max() > 20
     np.testing.assert_allclose(exported(tmp_path, obs), [3.25, 0] + [3.25, 3] * outputs.clip(-1, 1), atol=1e-5)
+
+
+def test_an_integer_box_is_rounded_as_numpy_rounds_it(tmp_path):
+    _, _, leaves = make_run(tmp_path, "es_nnx", f"{__name__}:toy", env_kwargs={"kind": "whole"})
+    obs = observations(300, 4, spread=3)
+    expected = np.round([3, 0.5] + [3.5, 4] * es_outputs(leaves, obs)).clip([0, -3], [6, 4])
+    assert len(np.unique(expected)) > 7
+    np.testing.assert_array_equal(exported(tmp_path, obs), expected.astype(np.int32), strict=True)
+
+
+@pytest.mark.parametrize("function", [jnp.round, jax.lax.round, jnp.floor, jnp.ceil, lambda x: jnp.int32(x * 1e9)])
+def test_halves_and_overflows_round_as_in_jax(function):
+    trials = {"x": np.arange(-3, 3.1, 0.25, np.float32)[None]}
+    _, model = export.translate(lambda inputs: {"y": function(inputs["x"])}, trials)
+    np.testing.assert_allclose(export.run(model, trials)["y"], jax.jit(function)(trials["x"]), rtol=1e-7)
+
+
+def test_only_a_value_at_a_half_may_be_rounded_either_way():
+    trials = {"x": np.float32([[2.500001], [2.6]])}
+    graph, model = export.translate(lambda inputs: {"action": jnp.round(inputs["x"])}, trials)
+    found = export.trial_differences(SimpleNamespace(choices=()), graph, model, trials, {"action": [[2], [2]]})
+    assert found.tolist() == [0, 0.5]
 
 
 def test_uneven_branches_match_numpy(tmp_path):
@@ -127,7 +150,7 @@ def test_fork_with_other_layers(tmp_path):
 def test_names_an_operation_it_cannot_translate(tmp_path):
     make_run(tmp_path / "run", fork(tmp_path, "jax.lax.sort(self.hidden(x))"), "CartPole-v1")
     with pytest.raises(ValueError, match="uses JAX's sort"):
-        export.main([str(tmp_path / "run")])
+        export.main([str(tmp_path / "run"), "--trust"])
 
 
 @pytest.mark.slow
@@ -187,7 +210,8 @@ def test_a_tie_may_fall_either_way(monkeypatch):
     jax.tree_util.register_static(Tied)
     monkeypatch.setitem(onnx_graph.ELEMENTWISE, "abs", "Identity")  # these change many choices,
     monkeypatch.setitem(onnx_graph.ELEMENTWISE, "div", "Mul")  # but no score by more than 1e-6
-    _, difference = export.to_onnx(SimpleNamespace(obs_size=1, choices=(2,), decode=lambda x: x[0]), Tied())
+    env = SimpleNamespace(obs_size=1, choices=(2,), decode=lambda x: x[0], source=(None, None))
+    _, difference = export.to_onnx(env, Tied())
     assert 0 < difference < 1e-6
 
 

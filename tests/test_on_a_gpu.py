@@ -1,7 +1,6 @@
 """The list of GPU jobs: its commands are valid, and it keeps, skips and stops as it says."""
 
 import shlex
-from importlib import import_module
 from pathlib import Path
 
 import on_a_gpu
@@ -9,8 +8,8 @@ import pytest
 from nnx_rl.commands import reproduce, sweep
 from nnx_rl.suites import SUITES
 
-QUICK = "reproduce.py quick --commands --runs {runs}"
-BROKEN = "reproduce.py no-such-suite"
+QUICK = "fork.py pqn --output {runs}/pqn.py"
+BROKEN = "fork.py no-such-baseline"
 
 
 @pytest.fixture
@@ -22,7 +21,8 @@ def jobs(monkeypatch):
 
 def test_the_search_is_a_grid_that_the_script_takes_and_the_plots_find_their_runs(capsys):
     tool, *flags = on_a_gpu.command("search", Path("my runs"), Path("out"))
-    import_module(Path(tool).stem).main([*flags, "--commands"])
+    assert tool == "benchmark/sweep.py"
+    sweep.main([*flags, "--commands"])
     printed = [shlex.split(line) for line in capsys.readouterr().out.splitlines()]
     assert len({words[-1] for words in printed}) == 16 and all(words[-1].startswith("my runs/") for words in printed)
     for name in on_a_gpu.CANDIDATES:
@@ -36,8 +36,8 @@ def test_the_search_is_a_grid_that_the_script_takes_and_the_plots_find_their_run
 def test_a_job_that_is_done_is_kept_and_skipped_and_a_failed_one_is_tried_again(jobs, capsys):
     jobs |= {"broken": BROKEN, "good": QUICK}
     with pytest.raises(SystemExit, match="missed a mark: broken"):
-        on_a_gpu.main(["--results", "out"])
-    assert "--run-dir {runs}/ppo_nnx-CartPole-v1/seed-3" in Path("out/good.txt").read_text()
+        on_a_gpu.main(["--results", "out", "--runs", "."])
+    assert "Wrote {runs}/pqn.py" in Path("out/good.txt").read_text()
     capsys.readouterr()
     on_a_gpu.main(["--results", "out", "--commands"])
     assert capsys.readouterr().out == f"python benchmark/{BROKEN}\n"

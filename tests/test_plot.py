@@ -5,13 +5,14 @@ import json
 
 import numpy as np
 import pytest
-import scipy.stats
 from matplotlib.colors import to_hex
-from nnx_rl import estimates
 from nnx_rl.commands import plot
+from nnx_rl.references import read_references
+from nnx_rl.runs import read_run
 from PIL import Image
 
 RETURN = "charts/episodic_return"
+T_1 = 12.7062  # Student's t for 95% and one degree of freedom
 FEW = "under 4 seeds, the IQM is the mean"
 
 
@@ -32,8 +33,10 @@ def write_run(path, returns, seed=1, episodes=None, finished=True, speed=50, ext
 
 
 @pytest.fixture
-def tables(tmp_path):
-    def call(*argv):
+def tables(tmp_path, monkeypatch):
+    def call(*argv, pictures=False):
+        if not pictures:  # drawing them is most of the time
+            monkeypatch.setattr(plot.Figure, "savefig", lambda *_, **__: None)
         plot.main([*map(str, argv), "--output", str(tmp_path / "out")])
         return {x.stem: list(csv.DictReader(x.read_text().splitlines())) for x in (tmp_path / "out").glob("*.csv")}
 
@@ -42,28 +45,6 @@ def tables(tmp_path):
 
 def column(rows, name):
     return [float(row[name]) for row in rows]
-
-
-def test_interval_matches_scipy():
-    values = np.random.default_rng(3).exponential(size=20)
-    oracle = scipy.stats.bootstrap([values], np.mean, method="percentile", n_resamples=50_000, random_state=0)
-    np.testing.assert_allclose(estimates.mean_of(values), [values.mean(), *oracle.confidence_interval], rtol=0.02)
-
-
-def test_iqm_and_improvement_match_known_values_and_a_plain_bootstrap():
-    assert estimates.iqm([np.array([0, 1, 2, 3]), np.array([4, 6, 100, -50])]).value == 2.5
-    random = np.random.default_rng(0)
-    ours, theirs = ([random.integers(9, size=n) + shift for n in (6, 9)] for shift in (2, 0))
-    wins = lambda xs, ys: np.mean(
-        [scipy.stats.mannwhitneyu(x, y, axis=-1)[0] / x.shape[-1] ** 2 for x, y in zip(xs, ys, strict=True)], 0
-    )
-    again = lambda strata: [random.choice(x, (20_000, len(x))) for x in strata]
-    expected = [wins(ours, theirs), *np.percentile(wins(again(ours), again(theirs)), [2.5, 97.5])]
-    np.testing.assert_allclose(estimates.improvement(ours, theirs), expected, atol=0.02)
-    middles = np.sort(np.hstack(again([ours[0], ours[1] + 100])))[:, 3:-3].mean(1)
-    np.testing.assert_allclose(
-        estimates.iqm([ours[0], ours[1] + 100])[1:], np.percentile(middles, [2.5, 97.5]), atol=0.2
-    )
 
 
 def test_a_grid_on_two_environments_gives_ordered_evaluation_scores_and_comparisons(tmp_path, tables):
@@ -76,14 +57,9 @@ def test_a_grid_on_two_environments_gives_ordered_evaluation_scores_and_comparis
     assert column(found["table"], "IQM") == [0.5, 2.5, 1.5, 50, 250, 150]
     assert column(found["aggregate"], "normalised IQM") == pytest.approx([1 / 6, 5 / 6, 3 / 6])
     assert [list(row.values())[:3] for row in found["improvement"]][0] == ["ppo lr=0.001", "ppo lr=0.01", "0.875"]
-    assert (
-        "| A | ppo lr=0.001 | 100 | 2 | 2.5 [2, 3] | under 4 seeds, the IQM is the mean | 2.5 [2, 3] |"
-        in (tmp_path / "out/table.md").read_text()
-    )
-    assert (
-        r"A & ppo lr=0.001 & 100 & 2 & 2.5 [2, 3] & under 4 seeds, the IQM is the mean & 2.5 [2, 3] \\"
-        in (tmp_path / "out/table.tex").read_text()
-    )
+    cells = ["A", "ppo lr=0.001", "100", "2", "2.5 [-3.853, 8.853]", FEW, "2.5 [-3.853, 8.853]"]
+    assert f"| {' | '.join(cells)} |" in (tmp_path / "out/table.md").read_text()
+    assert " & ".join(cells) + r" \\" in (tmp_path / "out/table.tex").read_text()
 
 
 def test_the_recorded_baseline_is_drawn_behind_a_run(tmp_path):
@@ -96,13 +72,15 @@ def test_a_sweep_expands_to_one_group(tmp_path, tables, capsys):
     sweep = write_run(tmp_path / "sweep", [])
     first = write_run(sweep / "seed-1", [0, 10, 20])
     write_run(sweep / "seed-2", [2, None, 30], seed=2, track=True, checkpoint_minutes=1)
-    found = tables(sweep, first)
+    found = tables(sweep, first, pictures=True)
     assert column(found["curves"], "steps") == [100, 200, 300]
     assert column(found["curves"], RETURN) == [1, 13, 25]  # the missing row is bridged, not taken as zero
-    # A quarter of the resamples of two seeds hold one of them twice, so the interval is their range.
-    assert (column(found["curves"], "low"), column(found["curves"], "high")) == ([0, 10, 20], [2, 16, 30])
+    radius = T_1 * np.array([1, 3, 5])  # the standard error of two seeds is half their distance
+    np.testing.assert_allclose(column(found["curves"], "low"), [1, 13, 25] - radius, atol=1e-3)
+    np.testing.assert_allclose(column(found["curves"], "high"), [1, 13, 25] + radius, atol=1e-3)
     (row,) = found["table"]
-    assert list(row.values()) == ["CartPole-v1", "ppo", "300", "2", "25", "20", "30", FEW, "25", "20", "30"]
+    interval = ["25", "-38.53102368", "88.53102368"]
+    assert list(row.values()) == ["CartPole-v1", "ppo", "300", "2", *interval, FEW, *interval]
     assert capsys.readouterr().err == "" and "achievements" not in found
     assert (tmp_path / "out/curves.pdf").read_bytes().startswith(b"%PDF")
     with Image.open(tmp_path / "out/curves.png") as image:
@@ -130,13 +108,55 @@ def test_unfinished_and_mismatched_runs_are_flagged(tmp_path, tables, capsys):
         write_run(tmp_path / "empty", [None], seed=3, finished=False),
     )
     assert [(row["label"], row["notes"].removesuffix(f"; {FEW}")) for row in found["table"]] == [
-        ("ppo gamma=0.9", "a seed is repeated"),
+        ("ppo gamma=0.9", "1 repeated and left out"),
         ("ppo gamma=0.99", "1 unfinished; lengths differ (2 to 4 updates)"),
     ]
     assert column(found["curves"], RETURN) == [7, 7, 2, 2]  # the second stops where its shorter seed does
     warnings = capsys.readouterr().err
     assert "cut is unfinished, at step 200" in warnings and "differ in gamma" in warnings
     assert f"empty has not logged {RETURN}" in warnings
+
+
+def test_a_repeated_seed_counts_once_unless_it_starts_from_another_policy(tmp_path, capsys):
+    runs = [write_run(tmp_path / "cut", [1], finished=False), write_run(tmp_path / "whole", [1, 2])]
+    runs += [write_run(tmp_path / f"from-{start}", [5, 5], init_from=start) for start in "ab"]
+    fresh, tuned = plot.group_runs(plot.find_runs(runs))
+    assert [run.path.name for run in fresh.runs + tuned.runs] == ["whole", "from-a", "from-b"]
+    assert plot.final(fresh.runs, RETURN) == pytest.approx([1, 2, np.nan, np.nan], nan_ok=True)
+    assert "cut repeats the seed of" in capsys.readouterr().err
+
+
+def test_versions_of_a_script_are_kept_apart_and_comments_make_no_version(tmp_path):
+    sources = ["loss = a + b\n", "# mine\n\nloss = (a +\n  b)\n", "loss = a - b\n", "loss = a - b\n", "loss = ("]
+    for seed, source in enumerate(sources):
+        (write_run(tmp_path / str(seed), [1], seed) / "script.py").write_text(source)
+    (tmp_path / "3/script.until-1.py").write_text(sources[0])  # it was resumed on another version
+    groups = plot.group_runs(plot.find_runs([tmp_path]))
+    assert sorted([run.path.name for run in group.runs] for group in groups) == [["0", "1"], ["2"], ["3"], ["4"]]
+    assert len({group.label for group in groups}) == 4 and groups[0].label.startswith("ppo script=")
+
+
+@pytest.mark.parametrize(
+    "resave",
+    [
+        lambda text: "\ufeff" + text,
+        lambda text: text + "\n \n",
+        lambda text: text.rstrip(),
+        lambda text: text.replace("\n", "\r\n"),
+        lambda text: "".join(json.dumps(json.loads(line), sort_keys=True) + "\n" for line in text.splitlines()),
+    ],
+)
+def test_files_that_an_editor_has_saved_again_are_the_same_run(tmp_path, resave):
+    before = read_run(path := write_run(tmp_path / "a", [1, 2, 3]))
+    for file in path.iterdir():
+        file.write_bytes(resave(file.read_text()).encode())
+    assert read_run(path) == before and len(before.rows) == 3
+
+
+def test_a_half_written_last_row_is_passed_over(tmp_path):
+    log = write_run(tmp_path / "a", [1, 2, 3]) / "metrics.jsonl"
+    log.write_bytes(log.read_bytes()[:-3])
+    assert [row[RETURN] for row in read_run(log.parent).rows] == [1, 2]
 
 
 def test_names_environments_and_their_options_keep_runs_apart(tmp_path):
@@ -159,8 +179,8 @@ def test_seeds_with_no_common_range(tmp_path, tables, capsys):
 def test_achievements(tmp_path, tables):
     rates = lambda wood: {"Achievements/collect_diamond": 0, "Achievements/collect_wood": wood}
     runs = [write_run(tmp_path / str(wood), [1, 1], seed=wood, extras=rates(wood)) for wood in (60, 90)]
-    assert [list(row.values())[2:] for row in tables(*runs)["achievements"]] == [
-        ["collect_wood", "2", "75", "60", "90"],
+    assert [list(row.values())[2:] for row in tables(*runs, pictures=True)["achievements"]] == [
+        ["collect_wood", "2", "75", "0", "100"],
         ["collect_diamond", "2", "0", "0", "0"],
     ]
     assert {path.suffix for path in (tmp_path / "out").glob("achievements.*")} == {".csv", ".pdf", ".png"}
@@ -168,7 +188,7 @@ def test_achievements(tmp_path, tables):
 
 def test_user_text_stays_text(tmp_path, tables):
     name = r"=1+1 $\nonsense{$"  # a formula, and mathtext that would not parse
-    (row,) = tables(write_run(tmp_path / "a", [-5, -5], exp_name=name))["table"]
+    (row,) = tables(write_run(tmp_path / "a", [-5, -5], exp_name=name), pictures=True)["table"]
     assert (row["label"], row[f"final {RETURN}"]) == (f"'{name}", "-5")
     assert r"=1+1 \$\textbackslash{}nonsense\{\$" in (tmp_path / "out/table.tex").read_text()
     assert r"=1+1 \$\\nonsense{\$" in (tmp_path / "out/table.md").read_text()
@@ -232,13 +252,32 @@ def test_reference_scores_scale_the_aggregate_whatever_the_other_runs(tmp_path, 
 
 
 @pytest.mark.parametrize(
+    "text",
+    [
+        "env_id;low;high\nA;-1.5;20\n",
+        "env_id;low;high\nA;-1,5;20\n",
+        "env_id\tlow\thigh\nA\t-1.5\t20\n",
+        " Env ID ,LOW,High,,\n A ,\N{MINUS SIGN}1.5, 2e1,,\n,,,,\n",
+        'Scores, by game\n\n"high";"note";"env_id";"low"\n"20";"a, b; c";"A";"-1.5"',
+    ],
+)
+def test_a_reference_is_read_as_spreadsheets_save_it(tmp_path, text):
+    (tmp_path / "humans.csv").write_text(text, "utf-8")
+    assert read_references(tmp_path / "humans.csv", ["A"]) == {"A": (-1.5, 20)}
+
+
+@pytest.mark.parametrize(
     ("content", "message"),
     [
         (b"env,random,human\n", "must start with"),
         (b"env_id,low,high\nB,0,1", "one row for A, and has 0"),
         (b"env_id,low,high\nA,0,1\nA,0,2", "has 2"),
         (b"env_id,low,high\nA,1,1", "two different numbers"),
-        (b"env_id,low,high\nA,1", "two different numbers"),
+        (b"env_id,low,high\nA,1", "'' as high in line 2"),
+        (b"env_id,low,high\nB,0,1\nA,227.8,7,127.7", "4 cells in line 3, and 3 in its header"),
+        (b"env_id;low;high\nA;0;7,127", "'7,127' as high in line 2"),
+        (b"env_id;low;high\nA;0,5;7.127", "'7.127' as high in line 2"),
+        (b"env_id,low,high,Low\nA,0,1,2", "two columns named low"),
         (b"\xff\xfe", "cannot be read"),
     ],
 )

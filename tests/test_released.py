@@ -1,20 +1,22 @@
 """What the releases offered: their run directories, flags, presets, metric names and numbers.
 
-released/ holds each script's run and a sweep, `half` way and `whole`: format 1 as commit 5955ded wrote them, and
-format 2 as commit 4ffde19 did, which also has a run with --fused-step on.
+released/ has an archive from each release, with each script's run and a sweep, `half` way and `whole`. Those of
+format 2 also have a run with --fused-step on, and the last has runs on two of the project's own factories.
 """
 
 import json
 import shutil
+import sys
 import tarfile
 from dataclasses import asdict
 from pathlib import Path
+from types import ModuleType
 
 import numpy as np
 import pytest
 from helpers import ROOT, SCRIPTS, assert_trees_close, rows, slow, weights
 from nnx_rl.commands import evaluate, export, plot, sweep, sync_scripts
-from nnx_rl.scripts import load_script
+from nnx_rl.scripts import load_script, open_policy
 
 NAMES = [path.stem for path in SCRIPTS]
 FIRST_ONLY = [NAMES[0], *slow(*NAMES[1:])]
@@ -26,17 +28,22 @@ RETUNED = {
     ("ppo_trxl_nnx", "toy_envs:clock"): {"norm_reward": True},
     ("es_nnx", "toy_envs:clock"): {"weight_decay": 0.5},
 }
+ARCHIVES = {"5955ded": "format-1", "4ffde19": "format-2", "7c55ad5": "7c55ad5"}
 
 
-def unpacked(version, folder):
-    with tarfile.open(ROOT / f"tests/released/format-{version}.tar.xz") as archive:
-        archive.extractall(folder, filter="data")
-    return folder
+@pytest.fixture(scope="module")
+def releases(tmp_path_factory):
+    """Each release's folder, by its commit. A test copies what it changes."""
+    root = tmp_path_factory.mktemp("released")
+    for commit, name in ARCHIVES.items():
+        with tarfile.open(ROOT / f"tests/released/{name}.tar.xz") as archive:
+            archive.extractall(root / commit, filter="data")
+    return {commit: root / commit for commit in ARCHIVES}
 
 
-@pytest.fixture(scope="module", params=[1, 2])
-def released(request, tmp_path_factory):
-    return unpacked(request.param, tmp_path_factory.mktemp("released"))
+@pytest.fixture(params=ARCHIVES)
+def released(request, releases):
+    return releases[request.param]
 
 
 def assert_released_numbers(ours, theirs):
@@ -71,7 +78,16 @@ def test_a_released_run_resumes_and_a_released_command_gives_its_numbers(release
     assert_released_numbers("anew", whole)
 
 
+def test_a_fork_of_format_1_is_told_what_to_do(releases):
+    old = (releases["5955ded"] / "ppo_nnx/whole/script.py").read_text()
+    Path("fork.py").write_text(old)
+    with pytest.raises(ValueError, match="format 1, which has no fold. Make your edits again"):
+        sync_scripts.main(["ppo_nnx", "fork.py"])
+    assert [path.read_text() for path in Path().iterdir()] == [old]
+
+
 @pytest.mark.slow
+@pytest.mark.parametrize("released", ["4ffde19", "7c55ad5"], indirect=True)
 @pytest.mark.parametrize("name", NAMES)
 def test_a_fork_of_a_release_is_brought_up_to_date_and_its_run_goes_on(released, name):
     whole = released / name / "whole"
@@ -91,8 +107,9 @@ def test_a_fork_of_a_release_is_brought_up_to_date_and_its_run_goes_on(released,
 
 
 @pytest.mark.slow
-def test_a_released_run_stays_on_the_step_that_it_began_with(tmp_path):
-    folder, script = unpacked(2, tmp_path), load_script("ppo_nnx")
+@pytest.mark.parametrize("released", ["4ffde19", "7c55ad5"], indirect=True)
+def test_a_released_run_stays_on_the_step_that_it_began_with(released):
+    folder, script = shutil.copytree(released, Path("copy")), load_script("ppo_nnx")
     assert not script.set_up(script.parse_args(["--run-dir", str(folder / "ppo_nnx/half")]))[1].replace_rows
     script.main(["--run-dir", str(folder / "fused/half"), "--fused-step", "auto"])
     assert script.read_config(folder / "fused/half")["fused"] is True
@@ -106,22 +123,30 @@ def test_a_released_run_loads_evaluates_exports_and_plots(released, name, capsys
     ours, theirs = (script.load_policy(run) for script in (load_script(name), load_script(run / "script.py")))
     for step in range(3):
         np.testing.assert_allclose(ours(step * obs, first=step == 0), theirs(step * obs, first=step == 0), atol=1e-6)
-    evaluate.main(["run", "--episodes", "4", *["--greedy"] * (name == "impala_nnx")])
+    video = ["--video", "run.gif", "--video-steps", "2"]
+    evaluate.main(["run", "--episodes", "4", *video, *["--greedy"] * (name == "impala_nnx")])
     expected = json.loads((run / "result.json").read_text())["eval/episodic_return"]
     assert float(capsys.readouterr().out.split("eval/episodic_return |")[1].split()[0]) == pytest.approx(expected, 1e-4)
     export.main(["run", "--output", "policy.onnx"])
     plot.main(["run"])
-    assert Path("policy.onnx").exists() and Path("plots/curves.png").exists()
+    assert Path("policy.onnx").exists() and Path("plots/curves.png").exists() and Path("run.gif").exists()
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("fork", [False, True])
-def test_a_released_sweep_resumes_with_todays_script_or_its_own(released, fork):
+def test_a_released_sweep_resumes(released):
     shutil.copytree(released / "sweep/half", "sweep")
-    script = shutil.copy("sweep/script.py", "my_fork.py") if fork else "ppo_nnx"
-    sweep.main([script, *command_of(released / "sweep/whole")[1:], "--run-dir", "sweep"])
+    sweep.main(["ppo_nnx", *command_of(released / "sweep/whole")[1:], "--run-dir", "sweep"])
     for seed in ("seed-1", "seed-2"):
         assert_released_numbers(Path("sweep", seed), released / "sweep/whole" / seed)
+
+
+@pytest.mark.parametrize("name", ["cue", "corridor"])
+def test_a_released_run_of_our_own_factory_opens_in_any_folder(releases, name, monkeypatch):
+    monkeypatch.setitem(sys.modules, "benchmark", ModuleType("benchmark"))  # a user's, which has neither
+    run = releases["7c55ad5"] / name
+    module = json.loads((run / "config.json").read_text())["args"]["env_id"].partition(":")[0]
+    monkeypatch.delitem(sys.modules, module, raising=False)
+    assert open_policy(run, "latest")[2].choices == {"cue": (2, 5), "corridor": (2,)}[name]
 
 
 @pytest.mark.parametrize("name", NAMES)

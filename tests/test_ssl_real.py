@@ -3,14 +3,16 @@
 import json
 import math
 import re
+from types import SimpleNamespace
 
 import jax
 import numpy as np
 import onnx
 import pytest
 from helpers import ROOT
+from nnx_rl import export_ssl
 from nnx_rl.commands import export
-from test_export import make_run
+from test_export import exported, make_run
 
 import ssl_env
 from ssl_env import tracking
@@ -74,6 +76,38 @@ def test_the_dribbler_stops_with_the_ball_on_the_target(distance, sent):
     inputs = {"robot": [0.9, 0, 0, 0, 0, 0], "ball": [1, 0, 0, 0], "target": [1, distance]}
     inputs = {name: np.float32(x) for name, x in (inputs | {"recent_commands": np.zeros((4, 4))}).items()}
     assert task.to_send(np.float32([1, 0, 2, 1]), inputs, params).tolist() == [1, 0, 2, sent]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["ShootReal", "BallPlacementReal"])
+def test_the_plain_model_sends_what_the_task_sends_at_every_step(tmp_path, name):
+    """The episodes are a scripted player's, who gets to aim and to arrive. The policy always asks for the tool."""
+    script, env, leaves = make_run(tmp_path, "ppo_nnx", f"ssl/{name}")
+    task, params = env.source
+    bias = next(x for leaf, x in leaves.items() if "actor" in leaf and x.shape == (task.num_actions,))
+    bias[3:] = 9
+    np.savez(tmp_path / "policies/latest.npz", **leaves)
+    controller = ssl_env.scripted(name.removesuffix("Real"))
+
+    def step(carry, key):
+        obs, state = carry
+        return task.step_env(key, state, controller(state, params), params)[:2], (obs, ssl_env.raw_inputs(task, state))
+
+    episode = lambda key: jax.lax.scan(step, task.reset_env(key, params), KEYS[:300])[1]
+    obs, frames = jax.tree.map(np.concatenate, jax.device_get(jax.jit(jax.vmap(episode))(KEYS[:8])))
+    asked = script.load_policy(tmp_path)(obs)
+    sent = jax.jit(jax.vmap(lambda action, frame: task.to_send(action, frame, params)))(asked, frames)
+    assert asked[:, 3].all() and 0 < np.mean(sent[:, 3] == 0) < 1
+    np.testing.assert_allclose(exported(tmp_path, obs), sent, atol=1e-4)
+
+
+def test_an_interlock_that_the_observation_cannot_show_needs_raw():
+    class Careful(ssl_env.real.ShootReal):
+        def to_send(self, action, inputs, params):
+            return action * (inputs["robot"][0] < 0)
+
+    with pytest.raises(ValueError, match="Export it with --raw"):
+        export_ssl.sent(SimpleNamespace(id="mine", source=(Careful(), None)), np.zeros(30), np.zeros(5))
 
 
 def as_frame(inputs):

@@ -8,6 +8,8 @@ import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from nnx_rl.places import tool_words
+
 
 def new_parser(description: str | None) -> argparse.ArgumentParser:
     return argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
@@ -15,7 +17,7 @@ def new_parser(description: str | None) -> argparse.ArgumentParser:
 
 def command_of(tool: str) -> list[str]:
     """How to start a tool in the way that this one was started."""
-    return ["nnx-rl", tool] if sys.argv[0].startswith("nnx-rl ") else ["python", f"benchmark/{tool}.py"]
+    return ["nnx-rl", tool] if sys.argv[0].startswith("nnx-rl ") else ["python", *tool_words(tool)]
 
 
 def user_path(text: str) -> Path:

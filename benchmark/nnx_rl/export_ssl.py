@@ -1,4 +1,4 @@
-"""The two ends of a model exported with --raw: from a tracker's frame, and to the league's command."""
+"""An SSL task's part of a model: its interlock, and with --raw the way from a tracker's frame to a command."""
 
 import json
 from typing import Any
@@ -11,6 +11,21 @@ from jax import Array
 import ssl_env
 from ssl_env import physics, tracking
 from ssl_env.geometry import Vec
+
+
+def sent(env: Any, obs: Array, action: Array) -> Array:
+    """An action after the task's interlock, if it has one."""
+    task, params = env.source
+    if not isinstance(task, ssl_env.Task) or type(task).to_send is ssl_env.Task.to_send:
+        return action
+    author = next((base for base in type(task).__mro__ if "to_send_seeing" in vars(base)), None)
+    hooks = ("to_send", "features", "command_features")
+    if any(getattr(type(task), hook, None) is not getattr(author, hook, None) for hook in hooks):
+        raise ValueError(
+            f"{env.id} has an interlock that reads a tracker's frame, and a model without it would send other "
+            "commands than in training. Export it with --raw, or give the task to_send_seeing(action, obs, params)"
+        )
+    return task.to_send_seeing(action, obs, params)  # type: ignore[attr-defined]
 
 
 def observation(env: Any, inputs: dict[str, Array]) -> Array:

@@ -1,4 +1,4 @@
-"""Where the project is, and what a measurement was made on."""
+"""What a measurement was made on."""
 
 import os
 import platform
@@ -6,8 +6,7 @@ import re
 import subprocess
 from pathlib import Path
 
-BENCHMARK = Path(__file__).resolve().parents[1]  # which a wheel installs as nnx_rl
-ROOT = BENCHMARK.parent  # where the scripts are
+from nnx_rl.places import ROOT
 
 
 def hardware(devices: list[str]) -> str:

@@ -3,10 +3,10 @@
 import re
 from pathlib import Path
 
-from nnx_rl.machine import BENCHMARK, ROOT
+from nnx_rl.places import DATA, ROOT
 
 FOLD = "# ==== The fold ====\n"
-FORKS = {path.stem: path for path in sorted(BENCHMARK.glob("forks/*.patch"))}
+FORKS = {path.stem: path for path in sorted(DATA.glob("forks/*.patch"))}
 
 
 def forked(patch: Path) -> str:

@@ -1,10 +1,12 @@
 """Loading a script, a fork or a run's own copy, and acting with its policy."""
 
 import contextlib
-import importlib.util
+import importlib
 import re
 import sys
+import types
 import zipfile
+import zlib
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,44 +14,59 @@ from typing import Any
 import jax
 
 from nnx_rl.cli import user_path
-from nnx_rl.machine import ROOT
-
-sys.path.append(str(ROOT))  # for ssl_env and benchmark.memory_tasks, in a checkout that is not installed
+from nnx_rl.places import ROOT
+from nnx_rl.runs import read_config
+from nnx_rl.trust import OUR_FACTORIES, require_known_factory, require_known_script
 
 
 def find_script(name: str | Path) -> Path:
     """A path to a script, or the name of one of ours."""
-    for path in (user_path(str(name)), ROOT / name, ROOT / f"{name}.py"):
+    for path in (user_path(str(name)), ROOT / name, ROOT / f"{name}.py", user_path(f"{name}.py")):
         if path.is_file():
             return path.resolve()
     raise ValueError(f"there is no script {name}; give a path, or a name such as ppo_nnx")
 
 
-def load_script(name: str | Path) -> Any:
-    """Import a script or a fork by its path. This runs the file, so it must be one you trust."""
-    path = find_script(name)
-    module_name = "script_" + re.sub(r"\W", "_", str(path))
+def execute(path: Path, source: bytes) -> Any:
+    """This source as a module. An import would prefer the bytecode in a __pycache__, which may be anything."""
+    module_name = "script_" + re.sub(r"\W", "_", f"{path}_{zlib.crc32(source):08x}")
     if module_name not in sys.modules:
-        spec = importlib.util.spec_from_file_location(module_name, path)
-        if spec is None or spec.loader is None:
-            raise ValueError(f"{path} is not a Python file")
-        sys.modules[module_name] = module = importlib.util.module_from_spec(spec)
+        sys.modules[module_name] = module = types.ModuleType(module_name)
+        module.__file__ = str(path)
         try:
-            spec.loader.exec_module(module)
+            exec(compile(source, path, "exec", dont_inherit=True), vars(module))
         except Exception as error:
             del sys.modules[module_name]
             raise ValueError(f"{path} is damaged or cannot be imported: {error!r}") from error
     return sys.modules[module_name]
 
 
-def script_of(run_dir: Path) -> Any:
-    """The script that trained a run."""
-    if not (run_dir / "script.py").is_file():
+def load_script(name: str | Path) -> Any:
+    """Import a script or a fork that the user has named."""
+    path = find_script(name)
+    if path.suffix != ".py":
+        raise ValueError(f"{path} is not a Python file")
+    return execute(path, path.read_bytes())
+
+
+def script_of(run_dir: Path, trust: bool = False) -> Any:
+    """The script that trained a run. Without `trust`, it must be one that is known on this machine."""
+    if not (path := run_dir / "script.py").is_file():
         raise ValueError(f"{run_dir} holds no run: it has no script.py")
-    script = load_script(run_dir / "script.py")
+    source = path.read_bytes()
+    if not trust:
+        require_known_script(path, source)
+    script = execute(path.resolve(), source)
     if not hasattr(script, "main"):  # which is its last function
-        raise ValueError(f"{run_dir / 'script.py'} is damaged: its end is missing")
+        raise ValueError(f"{path} is damaged: its end is missing")
     return script
+
+
+def offer_our_factory(env_id: str) -> None:
+    """Let a stored id that starts with `benchmark.` be imported in any folder that has no such module itself."""
+    module = env_id.partition(":")[0]
+    if env_id in OUR_FACTORIES and not Path(*module.split(".")).with_suffix(".py").exists():
+        sys.modules.setdefault(module, importlib.import_module(OUR_FACTORIES[env_id]))
 
 
 def parse_pairs(words: list[str]) -> dict[str, Any]:
@@ -59,9 +76,13 @@ def parse_pairs(words: list[str]) -> dict[str, Any]:
     return {name: truth.get(str(value).lower(), value) for name, value in pairs.items()}
 
 
-def open_policy(run_dir: Path, name: str) -> tuple[Any, Any, Any, Any]:
+def open_policy(run_dir: Path, name: str, trust: bool = False) -> tuple[Any, Any, Any, Any]:
     """A run's script, arguments and environment, and one of its policies."""
-    script = script_of(run_dir)
+    script = script_of(run_dir, trust)
+    env_id = str(read_config(run_dir)["args"].get("env_id"))
+    if not trust:
+        require_known_factory(run_dir, env_id)
+    offer_our_factory(env_id)
     names = sorted((path.stem for path in run_dir.glob("policies/*.npz")), key=lambda name: (len(name), name))
     if not names and (seeds := sorted(run_dir.glob("seed-*"))):
         raise ValueError(f"{run_dir} is a sweep; name one of its seeds, such as {seeds[0]}")

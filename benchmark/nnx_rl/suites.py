@@ -1,4 +1,8 @@
-"""The named suites of reproduce.py: what to run, the pass marks, and scores that others have published."""
+"""The named suites of reproduce.py: what to run, the pass marks, and scores that others have published.
+
+A mark sits just under the recorded mean. It leaves room for the spread of the seeds, since another machine rounds
+differently and so in effect draws new ones.
+"""
 
 from dataclasses import dataclass
 
@@ -28,7 +32,7 @@ class Task:
         return f"{self.script} {self.env_id} {self.flags}".strip()
 
 
-CHAIN, LENGTH_30, OWN = "MemoryChain-bsuite", "--env-kwargs memory_length 30", "benchmark.memory_tasks"
+CHAIN, LENGTH_30, OWN = "MemoryChain-bsuite", "--env-kwargs memory_length 30", "nnx_rl.memory_tasks"
 MASKED = "--total-timesteps 3e5 --norm-obs --norm-reward --trxl-memory-length 4 --trxl-gate-bias 0"
 MINIGRID = (
     "--total-timesteps 2e6 --no-anneal-lr --num-envs 64 --num-minibatches 8 --update-epochs 3 --gamma 0.995 "
@@ -45,10 +49,12 @@ EPISODIC = (  # the recipes of MarcoMeter/episodic-transformer-memory-ppo
 MEMORY_S9 = "--total-timesteps 819200 --num-envs 16 --update-epochs 5 --trxl-memory-length 64"
 MYSTERY_PATH = "--total-timesteps 1e8 --num-envs 32 --update-epochs 3 --trxl-memory-length 96"
 SMALL_BOARD = "--env-kwargs num_rows 6 num_cols 6"
-MINATAR = {"Breakout": 28, "Asterix": 15, "Freeway": 58, "SpaceInvaders": 131}  # PPO's scores in gymnax's README
-BRAX = {"ant": 5000, "halfcheetah": 4000, "hopper": 1400, "humanoid": 5000}
+GYMNAX = {"Breakout": 28, "Asterix": 15, "Freeway": 58, "SpaceInvaders": 131}  # PPO's scores in gymnax's README
+MINATAR = {"Breakout": 28, "Asterix": 30, "Freeway": 59, "SpaceInvaders": 175}  # Breakout's seeds span 21 to 86
+BRAX = {"ant": 5000, "halfcheetah": 4200, "hopper": 1400, "humanoid": 7500}
 SMALL_ES = "--network mlp --hidden-size 32 --pop-size 256 --eval-size 8 --weight-decay 0.3 --total-generations 400"
-SSL = {"GoToPose": 0.95, "Intercept": 0.8, "Shoot": 0.8, "BallPlacement": 0.8}
+SSL = {"GoToPose": 0.99, "Intercept": 0.99, "Shoot": 0.92, "BallPlacement": 0.99}
+SSL_REAL = {"GoToPose": 0.99, "Intercept": 0.985, "Shoot": 0.89, "BallPlacement": 0.945}
 DEEP = "--env-kwargs size 20 --total-timesteps 1e6"
 MILLION = "--recipe million"
 PAPERS_PPO = "--total-timesteps 1e6 --num-envs 256 --num-steps 16 --learning-rate 3e-4"  # for Craftax-1M
@@ -63,71 +69,72 @@ REMOVALS = [  # of one ingredient of that recipe, with whatever depends on it
 ]
 CUES = ["padding 6", "offset 3 reward_offset -10", "scale 0.1 reward_scale 100", "scale 10 reward_scale 0.01"]
 SHORT = dict.fromkeys([PPO, TRXL, IMPALA], "--total-timesteps 1e5") | {ES: "--total-generations 100"}
+DEFAULTS = {PPO: 0.98, TRXL: 0.99, IMPALA: 0.96, ES: 0.975}
 CARTPOLE = [
-    Task(PPO, "CartPole-v1", at_least=475),
-    Task(IMPALA, "CartPole-v1", at_least=475),
-    Task(ES, "CartPole-v1", at_least=475, metric=CENTRE),
-    Task(TRXL, "CartPole-v1", at_least=475),
+    Task(PPO, "CartPole-v1", at_least=490),
+    Task(IMPALA, "CartPole-v1", at_least=490),
+    Task(ES, "CartPole-v1", at_least=490, metric=CENTRE),
+    Task(TRXL, "CartPole-v1", at_least=490),
 ]
 
 SUITES = {
     "quick": CARTPOLE,
     "defaults": [
-        Task(script, "nnx_rl.small_tasks:cue", f"--env-kwargs {variant} {budget}", 0.95, metric=SUCCESS)
+        Task(script, "nnx_rl.small_tasks:cue", f"--env-kwargs {variant} {budget}", DEFAULTS[script], metric=SUCCESS)
         for script, budget in SHORT.items()
         for variant in CUES
     ],
     "classic": [
-        Task(PPO, "Acrobot-v1", at_least=-90),
-        Task(PPO, "Pendulum-v1", at_least=-200),
-        Task(IMPALA, "CartPole-v1", "--actor-lag 4", at_least=475),
-        Task(IMPALA, "Pendulum-v1", at_least=-250),
-        *(Task(ES, "CartPole-v1", f"--network {name}", 475, metric=CENTRE) for name in ("gru", "lstm", "snn")),
+        Task(PPO, "Acrobot-v1", at_least=-88),
+        Task(PPO, "Pendulum-v1", at_least=-180),
+        Task(IMPALA, "CartPole-v1", "--actor-lag 4", at_least=490),
+        Task(IMPALA, "Pendulum-v1", at_least=-205),
+        *(Task(ES, "CartPole-v1", f"--network {name}", 490, metric=CENTRE) for name in ("gru", "lstm", "snn")),
     ],
     "minatar": [
-        *(Task(PPO, f"{game}-MinAtar", "", mark, published=f"{mark} (gymnax)") for game, mark in MINATAR.items()),
-        Task(IMPALA, "Breakout-MinAtar", at_least=20),
+        *(Task(PPO, f"{game}-MinAtar", "", MINATAR[game], published=f"{x} (gymnax)") for game, x in GYMNAX.items()),
+        Task(IMPALA, "Breakout-MinAtar", at_least=25),
     ],
     "memory": [
-        Task(TRXL, CHAIN, f"{LENGTH_30} --total-timesteps 3e5", at_least=0.95),
+        Task(TRXL, CHAIN, f"{LENGTH_30} --total-timesteps 3e5", at_least=0.98),
         Task(TRXL, CHAIN, f"{LENGTH_30} --total-timesteps 3e5 --trxl-memory-length 8", at_most=0.15),
         Task(PPO, CHAIN, LENGTH_30, at_most=0.15),
-        Task(ES, CHAIN, f"{LENGTH_30} --network lstm", at_least=0.95, metric=CENTRE),
+        Task(ES, CHAIN, f"{LENGTH_30} --network lstm", at_least=0.98, metric=CENTRE),
         Task(ES, CHAIN, f"{LENGTH_30} --eval-size 128", at_most=0.15, metric=CENTRE),
-        Task(TRXL, f"{OWN}:proof_of_memory", "--total-timesteps 2e5", at_least=0.95, metric=SUCCESS),
-        Task(TRXL, f"{OWN}:masked_cartpole", MASKED, at_least=190),
-        Task(TRXL, f"{OWN}:minigrid_memory", MINIGRID, at_least=0.9, metric=SUCCESS),
+        Task(TRXL, f"{OWN}:proof_of_memory", "--total-timesteps 2e5", at_least=0.98, metric=SUCCESS),
+        Task(TRXL, f"{OWN}:masked_cartpole", MASKED, at_least=196),
+        Task(TRXL, f"{OWN}:minigrid_memory", MINIGRID, at_least=0.98, metric=SUCCESS),
     ],
     "brax": [
         Task(
             PPO,
             "brax/inverted_pendulum",
             "--total-timesteps 6e5 --num-envs 32 --num-steps 64 --hidden-size 64",
-            at_least=950,
+            at_least=980,
         ),
         Task(
             ES,
             "brax/inverted_pendulum",
             "--total-generations 40 --pop-size 128 --eval-size 8 --network mlp --hidden-size 32 --sigma 0.1 "
             "--learning-rate 0.03",
-            950,
+            980,
             metric=CENTRE,
         ),
         *(Task(PPO, f"brax/{name}", "", mark) for name, mark in BRAX.items()),
-        Task(IMPALA, "brax/ant", "--actor-sizes 64 64 --critic-sizes 64 64"),
-        Task(ES, "brax/ant", SMALL_ES, at_least=2000, metric=CENTRE),
+        Task(IMPALA, "brax/ant", "--actor-sizes 64 64 --critic-sizes 64 64", at_least=450),
+        Task(ES, "brax/ant", SMALL_ES, at_least=2300, metric=CENTRE),
     ],
     "ssl": [
         *(Task(PPO, f"ssl/{name}", at_least=mark, metric=SUCCESS) for name, mark in SSL.items()),
-        Task(IMPALA, "ssl/GoToPose", metric=SUCCESS),
+        Task(IMPALA, "ssl/GoToPose", at_least=0.99, metric=SUCCESS),
     ],
-    "ssl-real": [Task(PPO, f"ssl/{name}Real", at_least=0.85, metric=SUCCESS) for name in SSL],
+    "ssl-real": [Task(PPO, f"ssl/{name}Real", at_least=mark, metric=SUCCESS) for name, mark in SSL_REAL.items()],
     "gymnasium": [
-        Task(PPO, "gymnasium/CartPole-v1", "--num-envs 16 --num-steps 32", 475, published="490 (CleanRL)"),
-        Task(PPO, "gymnasium/Acrobot-v1", "--num-envs 16 --num-steps 32", -90, published="-86 (CleanRL)"),
+        Task(PPO, "gymnasium/CartPole-v1", "--num-envs 16 --num-steps 32", 490, published="490 (CleanRL)"),
+        Task(PPO, "gymnasium/Acrobot-v1", "--num-envs 16 --num-steps 32", -87, published="-86 (CleanRL)"),
         Task(PPO, "LunarLander-v3", at_least=200),
-        Task(PPO, "Hopper-v5", at_least=2000, published="2383 (CleanRL, v4)"),
-        Task(TRXL, "MiniGrid-MemoryS7-v0", f"{CORRIDOR} {CORRIDOR_MEMORY}", at_least=0.9, metric=SUCCESS),
+        Task(PPO, "Hopper-v5", at_least=2300, published="2383 (CleanRL, v4)"),
+        Task(TRXL, "MiniGrid-MemoryS7-v0", f"{CORRIDOR} {CORRIDOR_MEMORY}", at_least=0.98, metric=SUCCESS),
         Task(PPO, "MiniGrid-MemoryS7-v0", CORRIDOR, at_most=0.6, metric=SUCCESS),
     ],
     "gymnasium-pixels": [
@@ -136,27 +143,27 @@ SUITES = {
         Task(PPO, "ALE/Breakout-v5"),
     ],
     "jax-suites": [
-        Task(PPO, "playground/CartpoleBalance", "--total-timesteps 1024000 --num-envs 128 --num-minibatches 8", 900),
-        Task(PPO, "pgx/2048", "--total-timesteps 1e6 --num-envs 64 --norm-reward --no-cnn --activation relu", 3000),
+        Task(PPO, "playground/CartpoleBalance", "--total-timesteps 1024000 --num-envs 128 --num-minibatches 8", 970),
+        Task(PPO, "pgx/2048", "--total-timesteps 1e6 --num-envs 64 --norm-reward --no-cnn --activation relu", 3500),
         Task(PPO, "jumanji/Snake-v1", f"{SMALL_BOARD} --num-envs 32 --no-cnn --activation relu", 20),
-        Task(PPO, "navix/Navix-Empty-Random-6x6-v0", "--total-timesteps 2e5 --num-envs 16", 0.95, metric=SUCCESS),
-        Task(PPO, "xminigrid/MiniGrid-DoorKey-5x5", "--total-timesteps 2e5 --num-envs 16", 0.95, metric=SUCCESS),
+        Task(PPO, "navix/Navix-Empty-Random-6x6-v0", "--total-timesteps 2e5 --num-envs 16", 0.98, metric=SUCCESS),
+        Task(PPO, "xminigrid/MiniGrid-DoorKey-5x5", "--total-timesteps 2e5 --num-envs 16", 0.98, metric=SUCCESS),
     ],
     "baselines": [
-        Task(GRU, CHAIN, f"{LENGTH_30} --total-timesteps 3e5", at_least=0.95),
+        Task(GRU, CHAIN, f"{LENGTH_30} --total-timesteps 3e5", at_least=0.98),
         Task(PPO, CHAIN, LENGTH_30, at_most=0.15),
-        Task(RND, "DeepSea-bsuite", DEEP, at_least=0.9),
+        Task(RND, "DeepSea-bsuite", DEEP, at_least=0.98),
         Task(PPO, "DeepSea-bsuite", f"{DEEP} --num-envs 16", at_most=0.1),
         Task(PQN, "Breakout-MinAtar"),
-        Task(PPO, "Breakout-MinAtar", "", MINATAR["Breakout"], published=f"{MINATAR['Breakout']} (gymnax)"),
+        Task(PPO, "Breakout-MinAtar", "", MINATAR["Breakout"], published=f"{GYMNAX['Breakout']} (gymnax)"),
     ],
     "brax-es": [Task(ES, "brax/humanoid", metric=CENTRE)],
     "craftax-1m": [
-        Task(TRXL, "craftax", MILLION, at_least=10.5, first_seed=6),
-        Task(PPO, "craftax", PAPERS_PPO, at_least=4, at_most=6, published="5.0 (Craftax paper)"),
+        Task(TRXL, "craftax", MILLION, at_least=15.2, first_seed=6),
+        Task(PPO, "craftax", PAPERS_PPO, at_least=4.5, at_most=5.5, published="5.0 (Craftax paper)"),
     ],
     "craftax-1m-ablations": [Task(TRXL, "craftax", f"{MILLION} {flags}", first_seed=102) for flags in REMOVALS],
-    "craftax-classic-1m": [Task(TRXL, "craftax-classic", MILLION)],
+    "craftax-classic-1m": [Task(TRXL, "craftax-classic", MILLION, at_least=10.5)],
     "craftax-100m": [Task(TRXL, "craftax", "--stop-after-updates 763", at_least=16.4, published="17.6 (Reytuag)")],
     "craftax-1b": [
         Task(TRXL, "craftax", published="41.5 (Reytuag)"),
@@ -164,5 +171,3 @@ SUITES = {
         Task(IMPALA, "craftax"),
     ],
 }
-# The docs show these as tables of their own, and not among each script's results.
-OWN_TABLE = ("defaults", "baselines", "craftax-1m", "craftax-1m-ablations", "craftax-classic-1m")

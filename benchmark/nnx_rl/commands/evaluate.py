@@ -3,14 +3,14 @@
     python benchmark/evaluate.py runs/mine --episodes 1000 --greedy
     python benchmark/evaluate.py runs/mine --env-kwargs delay_steps 2 --video delayed.gif
 
-This runs the run's own script.py, so the run must be one you trust.
+This executes the run's own script.py. One that is neither nnx-rl's nor has trained on this machine needs --trust.
 """
 
 import argparse
 from dataclasses import replace
 from typing import Any
 
-from nnx_rl import video
+from nnx_rl import trust, video
 from nnx_rl.cli import new_parser, replacing, user_path
 from nnx_rl.scripts import closing, open_policy, parse_pairs, rebuild
 from nnx_rl.tables import markdown_table
@@ -41,6 +41,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--video", type=user_path, metavar="FILE", help="one episode, as .gif, .mp4 or brax's .html")
     parser.add_argument("--video-steps", type=int, default=1000, help="cut the video here; default 1000")
     parser.add_argument("--fused-step", choices=["auto", "on", "off"], help="default: the step that the run took")
+    parser.add_argument("--trust", action="store_true", help=trust.HELP)
     options = parser.parse_args(argv)
     if options.episodes < (least := 0 if options.video else 1):
         raise ValueError(f"--episodes must be at least {least}, not {options.episodes}")
@@ -50,7 +51,7 @@ def main(argv: list[str] | None = None) -> None:
         raise ValueError(f"--seed must be from 0 to {2**32 - 1}, not {options.seed}")
     changes = parse_pairs(options.env_kwargs)
 
-    script, args, env, policy = open_policy(options.run_dir, options.policy)
+    script, args, env, policy = open_policy(options.run_dir, options.policy, options.trust)
     if changes:
         if broken := [name for name, value in changes.items() if value != value]:
             raise RuntimeError(f"NaN in --env-kwargs {broken[0]}")

@@ -4,13 +4,12 @@
     python benchmark/export.py runs/shoot --raw --output shoot.onnx
 
 The model maps `obs`, float32 [batch, observation size], to `action` in the environment's own units. Observation
-normalisation, action scaling and clipping are inside it. A policy that remembers also takes `memory`, zeros at an
-episode's start, and gives `next_memory`. The model is written only if onnxruntime agrees with JAX.
-This runs the run's own script.py, so the run must be one you trust.
+normalisation, action scaling, clipping and an SSL task's interlock are inside it. A policy that remembers also takes
+`memory`, zeros at an episode's start, and gives `next_memory`. It is written only if onnxruntime agrees with JAX.
+This executes the run's own script.py. One that is neither nnx-rl's nor has trained on this machine needs --trust.
 """
 
 import math
-import sys
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -19,19 +18,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import onnx
+import onnxruntime
 from jax import Array
 
+from nnx_rl import export_ssl, trust
 from nnx_rl.cli import new_parser, replacing, user_path
+from nnx_rl.onnx_graph import MEMORY, Graph, Tensor
 from nnx_rl.scripts import act, open_policy, rebuild
-
-try:
-    import onnx
-    import onnxruntime
-
-    from nnx_rl.onnx_graph import MEMORY, Graph, Tensor
-except ModuleNotFoundError as error:
-    print(f"error: export.py needs {error.name}, of the `benchmark` extra: pip install '.[benchmark]'", file=sys.stderr)
-    sys.exit(2)
 
 TOLERANCE = 1e-5
 # Memory and raw features add rounding, and have thresholds that it can cross, such as a neuron's.
@@ -126,12 +120,21 @@ def translate(function: Callable, trials: Arrays) -> tuple[Graph, onnx.ModelProt
     return graph, model
 
 
+def nearly_halfway(graph: Graph, trials: Arrays) -> np.ndarray:
+    """Whether a trial rounds a value so near to a half that either whole number is right."""
+    outputs = {f"unrounded_{index}": (x, np.float32) for index, x in enumerate(graph.rounded)}
+    values = np.hstack([x.reshape(len(x), -1) for x in run(graph.model(outputs), trials).values()])
+    return (np.abs(values % 1 - 0.5) <= TOLERANCE * np.maximum(1, np.abs(values).max(0))).any(1)
+
+
 def trial_differences(env: Any, graph: Graph, model: onnx.ModelProto, trials: Arrays, expected: Arrays) -> np.ndarray:
     """The largest in each trial, as a share of each output's size."""
     found = []
     for name, actual in run(model, trials).items():
         wanted = np.reshape(expected[name], (len(actual), -1))
         difference = np.abs(actual.reshape(wanted.shape) - wanted)
+        if name == "action" and difference.any() and graph.rounded:
+            difference = np.where(nearly_halfway(graph, trials)[:, None] & (difference <= 1), 0, difference)
         if not (env.choices and name == "action"):
             difference = difference / np.maximum(1, np.abs(wanted).max(0))
         elif difference.any() and graph.scores:  # rounding may settle a tie either way
@@ -148,18 +151,13 @@ def to_onnx(env: Any, policy: Any, raw: bool = False) -> tuple[onnx.ModelProto, 
     policy = jax.device_put(policy)
     first = first_past(env, policy)
     has_memory = remembers(env, policy)
-    if raw:
-        from nnx_rl import export_ssl
-
-        trials = export_ssl.trial_frames(env)
-    else:
-        trials = {"obs": trial_observations(env, policy)}
+    trials = export_ssl.trial_frames(env) if raw else {"obs": trial_observations(env, policy)}
 
     def function(inputs: Arrays, age: Any = 1) -> Arrays:
         obs = export_ssl.observation(env, inputs) if raw else inputs["obs"]
         past = unflatten(inputs["memory"], first) if has_memory else first | {"age": jnp.full(1, age, jnp.int32)}
         past, action = decide(env, policy, past, obs, inputs.get("reward", jnp.float32(0)))
-        outputs = export_ssl.outputs(env, inputs, action) if raw else {"action": action}
+        outputs = export_ssl.outputs(env, inputs, action) if raw else {"action": export_ssl.sent(env, obs, action)}
         return outputs | {"next_memory": flatten(past)} if has_memory else outputs
 
     count = len(next(iter(trials.values())))
@@ -184,11 +182,12 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--policy", default="latest", metavar="NAME", help="policies/NAME.npz; default latest")
     parser.add_argument("--output", type=user_path, metavar="FILE", help="default RUN_DIR/policies/NAME[-raw].onnx")
     parser.add_argument("--raw", action="store_true", help="for ssl/: from tracking data to the league's command")
+    parser.add_argument("--trust", action="store_true", help=trust.HELP)
     options = parser.parse_args(argv)
     output = options.output or options.run_dir / "policies" / f"{options.policy}{'-raw' * options.raw}.onnx"
     if output.suffix != ".onnx":
         raise ValueError(f"--output must end in .onnx, not {output}")
-    script, args, env, policy = open_policy(options.run_dir, options.policy)
+    script, args, env, policy = open_policy(options.run_dir, options.policy, options.trust)
     if getattr(args, "compute_dtype", "float32") != "float32":
         policy = rebuild(script, replace(args, compute_dtype="float32"), env, options.run_dir, options.policy)
     with replacing(output) as file:

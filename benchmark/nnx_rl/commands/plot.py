@@ -1,9 +1,10 @@
-"""Learning curves, Craftax achievements and tables of final values, with bootstrap intervals over seeds.
+"""Learning curves, Craftax achievements and tables of final values, with 95% intervals over seeds.
 
     python benchmark/plot.py runs/rates --metric eval/episodic_return
     python benchmark/plot.py runs/my_fork --baseline ppo_nnx --output plots
 
 A directory stands for all the runs in it, at any depth. Runs that differ only in seed and bookkeeping form a group.
+Versions of a script are kept apart, and a seed that is repeated in a group counts once.
 """
 
 import difflib
@@ -26,10 +27,12 @@ from matplotlib.ticker import EngFormatter
 
 from nnx_rl.cli import new_parser, user_path
 from nnx_rl.estimates import Estimate, improvement, iqm, mean_of
-from nnx_rl.machine import BENCHMARK, ROOT
+from nnx_rl.places import SCRIPTS
+from nnx_rl.records import all_recorded
 from nnx_rl.references import References, read_references
 from nnx_rl.runs import Run, read_run
 from nnx_rl.tables import Table, to_csv, to_latex, to_markdown
+from nnx_rl.versions import versions_of
 
 BOOKKEEPING = re.compile(
     "seed|preset|run_dir|stop_after_updates|checkpoint_minutes|snapshot_interval|fused_step|eval_(episodes|interval)"
@@ -50,6 +53,7 @@ class Group:
     label: str
     runs: list[Run]
     failed: int = 0  # seeds, which are not among the runs
+    repeats: int = 0  # runs of a seed that is already among them
 
 
 class Look(NamedTuple):
@@ -82,7 +86,7 @@ def find_runs(paths: list[Path]) -> list[Run]:
     found = [run for path in paths for run in run_dirs_in(path) or [path]]
     runs = [read_run(path) for path in {path.resolve(): path for path in found}.values()]
     for run in runs:
-        if not isinstance(run.config, dict) or not {"env_id", "exp_name", "seed"} <= set(run.config.get("args", ())):
+        if not {"env_id", "exp_name", "seed"} <= set(run.config["args"]):
             raise ValueError(f"{run.path} holds no run: its config.json is another program's")
         if run.rows and run.result:  # the final evaluation belongs to the last row
             run.rows[-1] |= {name: value for name, value in run.result.items() if name.startswith("eval/")}
@@ -96,7 +100,22 @@ def settings(run: Run) -> dict[str, Any]:
     }
     args = {name: value for name, value in args.items() if value is not None}
     env_kwargs = {f"env.{name}": value for name, value in args.pop("env_kwargs", {}).items()}
-    return args | env_kwargs | {"init_from": bool(args.get("init_from"))}
+    script = "+".join(versions_of(run.path)) or "unknown"
+    return args | env_kwargs | {"init_from": bool(args.get("init_from")), "script": script}
+
+
+def one_for_each_seed(runs: list[Run]) -> list[Run]:
+    """Runs of one seed from one start are not independent. The one that has come furthest stands for them."""
+    repeats = defaultdict(list)
+    for run in runs:
+        repeats[run.config["args"]["seed"], run.config["args"].get("init_from")].append(run)
+    chosen = []
+    for same in repeats.values():
+        chosen.append(kept := max(same, key=lambda run: (not run.failed, run.result is not None, len(run.rows))))
+        for run in same:
+            if run is not kept:
+                warn(f"{run.path} repeats the seed of {kept.path}, so it is left out")
+    return chosen
 
 
 def by_value(value: Any) -> tuple:
@@ -115,13 +134,15 @@ def group_runs(runs: list[Run]) -> list[Group]:
     for (env_id, name), variants in named.items():
         each = [settings(members[0]) for members in variants.values()]
         differing = sorted({key for a in each for b in each for key in a if a[key] != b.get(key)})
-        if differing and not all("=" in str(members[0].path.parent.name) for members in variants.values()):
+        is_a_grid = all("=" in members[0].path.parent.name for members in variants.values())
+        if "script" in differing or (differing and not is_a_grid):
             warn(f"the runs named {name} on {env_id} differ in {', '.join(differing)}, so they are kept apart")
         pairs = zip(each, variants.values(), strict=True)
         for own, members in sorted(pairs, key=lambda pair: [by_value(pair[0].get(key)) for key in differing]):
             label = " ".join([name, *(f"{key}={own[key]}" for key in differing if key in own)])
-            if sound := [run for run in members if not run.failed]:
-                groups.append(Group(env_id, label, sound, failed=len(members) - len(sound)))
+            seeds = one_for_each_seed(members)
+            if sound := [run for run in seeds if not run.failed]:
+                groups.append(Group(env_id, label, sound, len(seeds) - len(sound), len(members) - len(seeds)))
             else:
                 warn(f"every seed of {label} on {env_id} has failed, so it is left out")
     return groups
@@ -136,10 +157,8 @@ def concerns(group: Group) -> list[str]:
         notes.append(f"{unfinished} unfinished")
     if len(lengths := {len(run.rows) for run in runs}) > 1:
         notes.append(f"lengths differ ({min(lengths)} to {max(lengths)} updates)")
-    if len({run.config["args"]["seed"] for run in runs}) < len(runs):
-        notes.append("a seed is repeated")
-    if len({copy.read_bytes() for run in runs if (copy := run.path / "script.py").is_file()}) > 1:
-        notes.append("scripts differ")
+    if group.repeats:
+        notes.append(f"{group.repeats} repeated and left out")
     return notes
 
 
@@ -173,8 +192,7 @@ def style(group: Group, groups: list[Group]) -> tuple[Look, str]:
 
 def recorded_curve(script: str, env_id: str, metric: str) -> tuple[str, np.ndarray] | None:
     """The plainest recorded command of one of our scripts, and its [(steps, mean, low, high), points]."""
-    results = [x for path in BENCHMARK.glob("results/*.json") for x in json.loads(path.read_text()).items()]
-    for name, result in sorted(results, key=lambda item: len(item[0])):
+    for name, result in sorted(all_recorded().items(), key=lambda item: len(item[0])):
         if name.lower().split()[:2] == [script, env_id.lower()] and metric in result.get("curves", {}):
             steps, *seeds = result["curves"][metric]
             return name.replace(f" {env_id}", "", 1), np.vstack([steps, *mean_of(seeds)])
@@ -228,6 +246,7 @@ def plot_achievements(groups: list[Group]) -> tuple[Figure, Table]:
         axes, bars, labels = figure.add_subplot(len(panels), 1, index + 1), [], []
         keys = sorted(set.union(*map(achievements, members)))
         rates = np.array([[final(group.runs, key) for key in keys] for group in members])
+        rates[..., 2:] = rates[..., 2:].clip(0, 100)
         order, width = np.argsort(-np.nansum(rates[..., 1], 0), kind="stable"), 0.8 / len(members)
         names = [keys[i].removeprefix("Achievements/") for i in order]
         for place, (group, own) in enumerate(zip(members, rates[:, order], strict=True)):
@@ -315,8 +334,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--metric", default="charts/episodic_return", help="default %(default)s")
     parser.add_argument("--x", choices=X_LABELS, default="steps", help="time leaves compilation out; default steps")
     parser.add_argument("--points", type=int, default=100, help="the most points on a curve; default 100")
-    scripts = sorted(path.stem for path in ROOT.glob("*_nnx.py"))
-    parser.add_argument("--baseline", choices=scripts, help="draw this script's recorded curve behind the runs")
+    parser.add_argument("--baseline", choices=SCRIPTS, help="draw this script's recorded curve behind the runs")
     parser.add_argument("--reference", type=user_path, metavar="CSV", help="normalise by its env_id,low,high")
     parser.add_argument("--output", type=user_path, default=Path("plots"), metavar="DIR", help="default plots")
     options = parser.parse_args(argv)

@@ -20,7 +20,7 @@ from typing import NamedTuple
 
 from nnx_rl.cli import command_of, new_parser, user_path
 from nnx_rl.grids import Range, settings
-from nnx_rl.machine import ROOT
+from nnx_rl.places import SCRIPTS, as_typed
 from nnx_rl.runs import FAILURE, read_run
 from nnx_rl.scripts import find_script, load_script
 from nnx_rl.seeds import seed_dirs
@@ -65,7 +65,7 @@ def best(script: str, flags: list[list[str]], scores: list[Scores]) -> str:
         return "No setting has a return for each of its seeds, so none is the best."
     winner = max(means, key=means.__getitem__)
     path = find_script(script)
-    program = ["-m", path.stem] if path.parent == ROOT and path.stem.isidentifier() else [script]
+    program = ["-m", path.stem] if path in SCRIPTS.values() else [as_typed(path)]
     measure = "evaluation" if by_evaluation else "final training"
     return f"The best {measure} return is {means[winner]:.4g}:\n{shlex.join(['python', *program, *flags[winner]])}"
 

@@ -1,4 +1,4 @@
-"""Copy the repeated part of one script into the others, or bring a fork of any release up to date.
+"""Copy the repeated part of one script into the others, or bring a fork up to date.
 
     python benchmark/sync_scripts.py ppo_nnx.py               # into the other three
     python benchmark/sync_scripts.py ppo_nnx.py my_fork.py    # or into these files
@@ -13,9 +13,8 @@ import shutil
 from pathlib import Path
 
 from nnx_rl.cli import new_parser, replacing, user_path
-from nnx_rl.machine import ROOT
-from nnx_rl.old_formats import fork
 from nnx_rl.patches import FOLD
+from nnx_rl.places import IN_A_CLONE, SCRIPTS
 from nnx_rl.scripts import find_script
 
 ROLLOUTS = "# ---- Rollouts (repeated) ----"  # ES has none
@@ -57,8 +56,13 @@ def with_imports(text: str, source: str) -> str:
 
 def updated(path: Path, source: str) -> str:
     text = path.read_text()
-    above = text.partition(FOLD)[0] if FOLD in text else fork.algorithm(text)
-    if above is None:
+    above, fold, _ = text.partition(FOLD)
+    if not fold and "\nFORMAT_VERSION = 1\n" in text:
+        raise ValueError(
+            f"{path} is a script of format 1, which has no fold. Make your edits again above the fold of a current "
+            "script, which resumes the runs of the old one. Nothing was changed"
+        )
+    if not fold:
         raise ValueError(f"{path} is not a script, as it has no fold. Nothing was changed")
     newest = repeated(source)
     above = "".join(newest.get(heading(section), section) for section in sections(above))
@@ -78,12 +82,14 @@ def updated(path: Path, source: str) -> str:
 def main(argv: list[str] | None = None) -> None:
     parser = new_parser(__doc__)
     parser.add_argument("source", help="the script that has the edit")
-    parser.add_argument("targets", nargs="*", type=user_path, help="default: the project's scripts")
+    parser.add_argument("targets", nargs="*", type=user_path, help="default: a clone's four scripts")
     options = parser.parse_args(argv)
+    if not (options.targets or IN_A_CLONE):
+        raise ValueError("name the forks to bring up to date, as in: nnx-rl sync_scripts ppo_nnx my_fork.py")
     source = find_script(options.source).read_text()
     if FOLD not in source:
         raise ValueError(f"{options.source} has no fold, so there is nothing to copy from it")
-    texts = {path: updated(path, source) for path in options.targets or sorted(ROOT.glob("*_nnx.py"))}
+    texts = {path: updated(path, source) for path in options.targets or SCRIPTS.values()}
     for path, text in texts.items():
         if text == path.read_text():
             continue
