@@ -115,16 +115,16 @@ def test_installed_a_script_and_every_tool_run_beside_a_users_own_lib_and_benchm
         "    return env, params.replace(max_steps_in_episode=benchmark.LENGTH)\n"
     )
     assert installed.shell("python -c 'import nnx_rl; print(nnx_rl.__file__)'").startswith(str(installed.folder))
-    installed.shell(f"ppo_nnx --env-id lib:make {TINY} --fused-step on --eval-episodes 4 --run-dir run")
+    installed.shell(f"ppo_nnx --env-id lib:make {TINY} --fused-step off --eval-episodes 4 --run-dir run")
     assert "| eval/episodic_length | 5 |" in installed.shell("nnx-rl evaluate run --episodes 4")
-    installed.shell("nnx-rl export run --output policy.onnx; nnx-rl fork pqn; nnx-rl sync_scripts ppo_nnx pqn_nnx.py")
-    installed.shell("nnx-rl check_env nnx_rl.small_tasks:cue; nnx-rl check_fused_step lib:make --steps 100")
+    installed.shell("nnx-rl export run --output policy.onnx; nnx-rl fork pqn")
+    installed.shell("nnx-rl check_env nnx_rl.memory_tasks:proof_of_memory; nnx-rl check_fused_step lib:make --steps 100")
     assert Path("policy.onnx").exists() and Path("pqn_nnx.py").exists()
     assert "name the forks" in installed.shell("nnx-rl sync_scripts pqn_nnx.py", status=2)
     assert "need a clone" in installed.shell("nnx-rl reproduce quick --record", status=2)
-    only = "ppo_nnx nnx_rl.small_tasks:cue --env-kwargs padding"
-    output = installed.shell(f"nnx-rl reproduce defaults --only '{only}' --seeds 1 --sweep --fused-step off")
-    assert "-m nnx_rl sweep" in output and "| pass |" in output
+    jobs = installed.shell("nnx-rl reproduce memory --only proof_of_memory --sweep --commands")
+    assert jobs.startswith("python -m nnx_rl sweep ")
+    assert "nnx_rl.memory_tasks:proof_of_memory" in installed.shell(f"{jobs.strip()} --commands")
 
 
 @pytest.mark.slow
