@@ -15,15 +15,14 @@ Below the fold are the environments, the run directory and the training loop.
 # dependencies = [
 #   "jax>=0.10.2,<0.12", "flax>=0.12.8,<0.13", "optax>=0.2.7,<0.3", "distrax>=0.1.9,<0.2",
 #   "gymnax>=1.1,<2", "craftax>=1.6.1,<2", "brax>=0.14.2,<0.15", "mujoco>=3.3,<4", "mujoco-mjx>=3.3,<4",
-#   "orbax-checkpoint>=0.12,<0.13", "tyro>=1.0,<2", "tqdm>=4.66,<5", "tensorboardX>=2.6,<3", "wandb>=0.22,<1",
+#   "typeguard>=4,<5", "tyro>=1.0,<2", "tqdm>=4.66,<5", "tensorboardX>=2.6,<3", "wandb>=0.22,<1",
 # ]
 # ///
 from __future__ import annotations
 
+import ast
 import contextlib
-import difflib
 import fcntl
-import importlib.metadata
 import inspect
 import io
 import itertools
@@ -31,11 +30,10 @@ import json
 import linecache
 import math
 import os
+import pkgutil
 import re
 import shlex
-import shutil
 import signal
-import subprocess
 import sys
 import threading
 import time
@@ -56,6 +54,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import typeguard
 import tyro
 from flax import nnx
 from jax import Array
@@ -104,7 +103,7 @@ class Args:
     # Run directory
     exp_name: str = Path(globals().get("__file__", "notebook")).stem  # labels the run, in figures and in W&B too
     run_dir: str | None = None  # where the run is kept; a directory that holds a run is resumed
-    init_from: str | None = None  # start from the policy of this run directory
+    init_from: str | None = None  # start from the policy of this run directory, or from one of its policies/*.npz
     stop_after_updates: Count | None = None  # save and leave once this many updates are done in all
     checkpoint_minutes: Weight = 10.0  # time between saves; 0 saves after every update
     snapshot_interval: Count = 0  # updates between the policies that are kept; 0 keeps one at each quarter
@@ -427,7 +426,7 @@ def run_episodes(
     """Every member [P, 2] plays one episode from a fresh start, or else that many steps of as many as it takes."""
 
     def measure(timestep: TimeStep, decision: Decision, reward: Array) -> Sums:
-        reward = jnp.where(not_finite((timestep, decision.memory.outputs, reward)), jnp.nan, reward)
+        reward = jnp.where(not_finite(decision.memory.outputs), jnp.nan, reward)
         if policy.obs_stats is None:
             return Sums(reward, None, None, decision.metrics)
         shift = timestep.obs - policy.obs_stats.mean
@@ -443,7 +442,8 @@ def run_episodes(
         perturbed = policy._replace(agent=perturb(policy.agent, noise, scale))
         decision = perturbed.step(old.memory, old.envs.timestep)
         envs, outcome = env.advance_if(old.live, key, old.envs, decision.action)
-        sums = optax.tree.add(old.sums, measure(old.envs.timestep, decision, outcome.reward))
+        reward = jnp.where(envs.tally.broken, jnp.nan, outcome.reward)
+        sums = optax.tree.add(old.sums, measure(old.envs.timestep, decision, reward))
         playing = envs.tally.playing()
         if warmup_steps:
             envs = env.restart_if(outcome.done, jax.random.fold_in(key, 0), envs)
@@ -520,40 +520,32 @@ def update(args: Args, env: Env, state: TrainState) -> tuple[TrainState, Metrics
     metrics |= episode_metrics(env, tally.episodes, healthy & perturbed) | means.metrics
     metrics["charts/eval_return"] = mean_over(members.sums.reward, healthy & ~perturbed)
     metrics["charts/nan_members"] = over_devices(jax.lax.psum, (~healthy).sum())
+    metrics["charts/nan_episodes"] = metrics["charts/nan_members"]
     metrics["charts/parameter_norm"] = optax.tree.norm(policy.agent)
     metrics["charts/learning_rate"] = args.learning_rate
 
-    # A NaN only ranks its member last. It ends the run if no member is without one.
-    hopeless = jnp.isnan(fitness).all()
-    faults = {name: met & hopeless if name.startswith("NaN") else met for name, met in tally.faults.items()}
-    tally = tally._replace(steps=tally.steps + warmup_steps, faults=faults)
+    # A NaN only ranks its member last. It counts against the run if no member is without one.
+    tally = tally._replace(steps=tally.steps + warmup_steps, broken=jnp.isnan(fitness).all() * jnp.int32(~healthy))
     return TrainState(policy, opt_state, Actors(tally), key), metrics
 
 
 # ==== The fold ====
-# What follows is the same in every script, and a fork does not edit it. It calls `Policy`, `init` and `update`,
-# saves the TrainState, and logs the metrics. The algorithm uses these names from it:
-#
-#   Env               obs_size; num_outputs; branches.logits(outputs, obs) for discrete actions, with -inf for what
-#                     is illegal; start(key) -> Envs; advance(key, envs, action) -> Envs and an Outcome(reward, done)
-#   TimeStep          obs, age (0 at an episode's first step), prev_action and prev_reward (zeros there)
-#   Envs              an episode in progress: the `timestep` to act on, and its `tally`
-#   Tally             steps, faults, and the episodes that ended, which episode_metrics sums up
-#   Stats             a running mean and variance, for normalize(stats, obs)
-#   over_devices      a reduction such as jax.lax.psum over all devices, of which this is number device_index()
-#   require           refuses bad arguments with a message, as does require_multiple
-#   compute_dtype     --compute-dtype, with auto resolved
+# What follows is the same in every script, and a fork does not edit it. It calls `Policy`, `init`
+# and `update`, saves the TrainState, and logs the metrics. docs/forking.md lists what it offers.
 
 # ---- Episodes (repeated) ----
 
 Metrics = dict[str, Any]
 AXIS = "devices"
 MAX_EPISODE_STEPS = 200_000  # for whatever waits for an episode's end; twice Craftax's limit
+ENDLESS = f"an episode that is not over after {MAX_EPISODE_STEPS:,} steps"
+STUCK = "an action_mask that allows nothing"
+BROKEN = "NaN or infinity in the reward or the observation, or a false binary_observations,"
 
 
 class TimeStep(NamedTuple):
     stored: Any  # the observation, perhaps packed
-    age: Array
+    age: Array  # 0 as an episode starts, when the next two are zeros
     prev_action: Array
     prev_reward: Array
 
@@ -563,27 +555,20 @@ class TimeStep(NamedTuple):
 
 
 def unpack(piece: Array) -> Array:
-    """As float32. An int8 holds eight bits, and a uint8 is a pixel."""
-    if piece.dtype == jnp.int8:  # on a CPU, looking bytes up is faster than shifting their bits
+    if piece.dtype == jnp.int8:  # eight bits. On a CPU, looking them up is faster than shifting
         table = jnp.unpackbits(jnp.arange(256, dtype=jnp.uint8)[:, None], axis=1)
         return jax.lax.collapse(jnp.float32(table)[piece.view(jnp.uint8)], -2)
     return jnp.float32(piece / 255 if piece.dtype == jnp.uint8 else piece)
 
 
 class Tally(NamedTuple):
-    """What each environment went through in this update. The training loop reads it."""
-
-    steps: Array
+    steps: Array  # that one environment took in this update
     faults: dict[str, Array]  # whether each thing that must end the run has happened
     episodes: Stats  # of those that ended: return, length, extras
+    broken: Array  # episodes that a NaN or an infinity ended, which are not among those
 
-    def playing(self) -> Array:
-        """Whether the first episode is still to be waited for."""
-        return (self.episodes.count == 0) & (self.steps < MAX_EPISODE_STEPS)
-
-    def all_faults(self) -> dict[str, Array]:
-        endless = (self.episodes.count == 0) & ~self.playing()
-        return self.faults | {f"an episode that is not over after {MAX_EPISODE_STEPS:,} steps": endless}
+    def playing(self) -> Array:  # whether the first episode is still to be waited for
+        return (self.episodes.count[..., 0] + self.broken == 0) & (self.steps < MAX_EPISODE_STEPS)
 
 
 class Envs(NamedTuple):
@@ -591,7 +576,7 @@ class Envs(NamedTuple):
     state: Any
     episode_return: Array
     tally: Any
-    pool: Any = None
+    pool: Any = None  # where a reset is expensive: fresh worlds, and how many of them are used
     params: dict[str, Array] | None = None  # these replace the environment's own, by name
 
 
@@ -604,29 +589,24 @@ class Outcome(NamedTuple):
 
 @jax.tree_util.register_static
 class Part(NamedTuple):
-    """Where one entry of an observation starts in the flat vector, and its shape."""
-
-    start: int
+    start: int  # of one entry of an observation, in the flat vector
     shape: tuple[int, ...]
 
 
 class Branches(NamedTuple):
-    """The discrete choices that make an action, and where the observation says which are legal."""
-
-    sizes: tuple[int, ...]
-    mask_starts: tuple[int, ...] | None  # of each branch's values
+    sizes: tuple[int, ...]  # of the discrete choices that make an action
+    mask_starts: tuple[int, ...] | None  # where the observation says which of each are legal
 
     def logits(self, outputs: Array, obs: Array) -> Array:
         """[..., num_outputs] -> [..., branches, widest branch], with -inf where illegal."""
-        exists = np.arange(max(self.sizes)) < np.array(self.sizes)[:, None]
-        legal = obs[..., np.array(self.mask_starts)[:, None] + exists.cumsum(1) - 1] > 0 if self.mask_starts else True
-        return jnp.where(exists & legal, outputs.reshape(*outputs.shape[:-1], *exists.shape), -jnp.inf)
+        legal = np.arange(max(self.sizes)) < np.array(self.sizes)[:, None]
+        if self.mask_starts:
+            legal = legal & (obs[..., np.array(self.mask_starts)[:, None] + legal.cumsum(1) - 1] > 0)
+        return jnp.where(legal, outputs.reshape(*outputs.shape[:-1], len(self.sizes), -1), -jnp.inf)
 
 
 class Stats(NamedTuple):
-    """A running mean and variance. The count is a float, so it never wraps."""
-
-    count: Array  # type: ignore[assignment]
+    count: Array  # type: ignore[assignment]  # a float, so it never wraps
     mean: Array
     variance: Array
     exempt: Part | None = None  # from `normalize`
@@ -636,7 +616,6 @@ class Stats(NamedTuple):
         return Stats(jnp.zeros(()), jnp.zeros(shape), jnp.ones(shape), exempt)
 
     def update(self, x: Array) -> Stats:
-        """Take in the batches [..., *shape] of all devices."""
         x = x.reshape(-1, *self.mean.shape)
         return self.merge(over_devices(jax.lax.psum, jnp.float32(len(x))), *moments(x, axis=0))
 
@@ -650,15 +629,12 @@ class Stats(NamedTuple):
 def normalize(stats: Stats | None, x: Array) -> Array:
     if stats is None:
         return x
-    scaled = jnp.clip((x - stats.mean) / jnp.sqrt(stats.variance + 1e-8), -10, 10)
-    if stats.exempt is None:
-        return scaled
-    offset = np.arange(x.shape[-1]) - stats.exempt.start
-    return jnp.where((offset >= 0) & (offset < math.prod(stats.exempt.shape)), x, scaled)
+    start, shape = stats.exempt or Part(0, (0,))
+    exempt = np.isin(np.arange(x.shape[-1]), start + np.arange(math.prod(shape)))
+    return jnp.where(exempt, x, jnp.clip((x - stats.mean) / jnp.sqrt(stats.variance + 1e-8), -10, 10))
 
 
 def over_devices(reduce: Callable, x: Any, **options: Any) -> Any:
-    """A collective such as jax.lax.pmean. Outside shard_map it does nothing."""
     return reduce(x, AXIS, **options) if AXIS in jax.sharding.get_abstract_mesh().manual_axes else x
 
 
@@ -677,122 +653,58 @@ def not_finite(tree: Any) -> Array:
 
 def episode_metrics(env: Env, episodes: Stats, where: Array | bool = True) -> Metrics:
     """Means over the episodes of some environments, on all devices. NaN if there is none."""
-    weights = (episodes.count * where)[..., None]
-
-    def total(x: Array | float) -> Array:
-        return over_devices(jax.lax.psum, (weights * x).sum(range(weights.ndim - 1), where=weights > 0))
-
-    count = total(1.0)[0]
-    means = total(episodes.mean) / count
-    stds = jnp.sqrt(total(episodes.variance + (episodes.mean - means) ** 2) / count)
+    weights = episodes.count * jnp.expand_dims(where, -1)
+    total = lambda x: over_devices(jax.lax.psum, (weights * x).sum(range(weights.ndim - 1), where=weights > 0))
+    counts = total(1.0)
+    means = total(episodes.mean) / counts
+    stds = jnp.sqrt(total(episodes.variance + (episodes.mean - means) ** 2) / counts)
     metrics = dict(zip(("charts/episodic_return", "charts/episodic_length", *env.extras), means, strict=True))
-    metrics |= {"charts/episodes": count, "charts/episodic_return_std": stds[0], "charts/episodic_length_std": stds[1]}
+    metrics["charts/episodes"] = counts[0]
+    metrics |= {"charts/episodic_return_std": stds[0], "charts/episodic_length_std": stds[1]}
     if env.abilities.max_return:
         metrics["charts/score"] = 100 * means[0] / env.abilities.max_return
     if rates := [metrics[name] for name in env.extras if name.startswith("Achievements/")]:
-        metrics["charts/crafter_score"] = jnp.expm1(jnp.log1p(jnp.array(rates)).mean())  # Hafner 2021
+        metrics["charts/crafter_score"] = jnp.expm1(jnp.log1p(jnp.array(rates)).mean())
     return metrics
 
 
 # ---- Environments (repeated) ----
 
+REVISION = 3  # of how environments are read. A run keeps the one that it began with
+NEEDS_PACKAGES = "needs nnx-rl's packages, which `pip install .` installs in a clone"
+ALIASES = {"craftax": "Craftax-Symbolic-v1", "craftax-classic": "Craftax-Classic-Symbolic-v1"}
 
-class Abilities(NamedTuple):
-    """What an environment may state, each as an attribute of this name."""
 
-    binary_observations: int = 0  # this many leading observation values are always 0 or 1, and are stored as bits
-    steps_per_world: int = 0  # a reset is expensive, so worlds are made in a batch, one for this many steps
+class Abilities(NamedTuple):  # an environment may state each as an attribute
+    binary_observations: int = 0  # this many leading values are 0 or 1, and are stored as bits
+    steps_per_world: int = 0  # resets are made in a batch, one for this many steps
     max_return: float = 0  # the return that is a score of 100
-    on_host: bool = False  # a batch steps outside JAX, and `restart(state)` gives an ended episode's successor
+    on_host: bool = False  # a batch steps outside JAX, and `restart(state)` begins the next episode
     tile_map: tuple[int, ...] = ()  # the observation starts with a map [height, width, channels]
     facing: int = 0  # where it says which way the agent, at the map's centre, faces
+    mask_offsets: tuple[int, ...] = ()  # of each branch in the action_mask, if not in order
 
 
-class Step(NamedTuple):
-    obs: Any
-    state: Any
-    reward: Array
-    terminated: Array
-    done: Array
-    info: Any
-
-
-def gymnax_step(env: Any, limit: int, key: Array, state: Any, action: Any, params: Any) -> Step:
-    """One step without a reset, of an environment or a wrapper written for gymnax 1.1 or 0.x."""
-    base = import_module("gymnax.environments.environment").Environment
-    overrides = {name for name in dir(base) if getattr(type(env), name, None) is not getattr(base, name)}
-    if overrides & {"is_terminal", "is_terminated"} == {"is_terminal"}:
-        env.is_terminated = env.is_terminal  # for the `discount` that such an environment inherits
-        limit = 0 if limit == 1 else limit  # 1 is inherited too
-    if "step" in overrides:
-        obs, state, reward, terminated, *truncated, info = env.step(key, state, action, params)
-        if truncated:
-            obs = optax.tree.where(jnp.any(terminated) | jnp.any(truncated[0]), info["final_observation"], obs)
-    else:
-        obs, state, reward, terminated, info = env.step_env(key, state, action, params)
-        timed = "is_truncated" in overrides or (limit and hasattr(state, "time"))
-        truncated = [env.is_truncated(state, params)] if timed else []
-    if not truncated or "is_terminated" in vars(env):
-        notice(f"Note: {type(env).__name__} follows gymnax 0.x, so its own time limits count as deaths.")
-    elif limit == 1:
-        notice("Note: episodes end after one step, as max_steps_in_episode is 1, gymnax's default.")
-    return Step(obs, state, reward, terminated, jnp.logical_or(terminated, sum(truncated)), info)
-
-
-def craftax_adapter(env: Any, params: Any) -> tuple[Callable, Abilities]:
-    """The step and the abilities of Craftax, or of a subclass or a wrapper of it."""
-    full = hasattr(env.static_env_params, "num_levels")
-    achievements = import_module("craftax.craftax.constants" if full else "craftax.craftax_classic.constants")
-    resets = env.step.__qualname__ == "EnvironmentAutoReset.step"
-
-    def step(key: Array, state: Any, action: Any, params: Any) -> Step:
-        endless = params.replace(max_timesteps=2**31 - 1)  # Craftax calls a timeout death, so we keep the time
-        obs, state, reward, terminated, info = (env.step_env if resets else env.step)(key, state, action, endless)
-        world = state
-        while hasattr(world, "env_state"):
-            world = world.env_state
-        for each in achievements.Achievement:  # its own report is empty at a timeout
-            name = f"Achievements/{each.name.lower()}"
-            info[name] = jnp.maximum(info.get(name, 0), 100.0 * world.achievements[each.value])
-        return Step(obs, state, reward, terminated, terminated | (world.timestep >= params.max_timesteps), info)
-
-    abilities = Abilities(steps_per_world=160 if full else 96, max_return=226 if full else 22)
-    size, tile_map, facing = (8268, (9, 11, 83), 8248) if full else (1345, (7, 9, 21), 1339)
-    if getattr(env.observation_space(params), "shape", None) == (size,):  # the symbolic view
-        abilities = abilities._replace(binary_observations=math.prod(tile_map), tile_map=tile_map, facing=facing)
-    return step, abilities
-
-
-def nested(space: Any) -> Any:
-    """A Dict or a Tuple space as a dict or a tuple of plain spaces."""
-    if isinstance(inner := getattr(space, "spaces", None), dict):
-        return {name: nested(each) for name, each in inner.items()}
-    return space if inner is None else tuple(map(nested, inner))
-
-
-def encode(space: Any, obs: Any) -> dict[str, Array]:
-    """An observation's entries, by name. Integers are one-hot, and pixels stay uint8."""
-    if isinstance(space, dict | tuple):
-        keys = space if isinstance(space, dict) else range(len(space))
-        return {f"{key}/{name}".rstrip("/"): x for key in keys for name, x in encode(space[key], obs[key]).items()}
-    found, stated = ([size for size in shape if size != 1] for shape in (np.shape(obs), space.shape))
-    if math.prod(found) != math.prod(stated) or (found != stated and min(len(found), len(stated)) > 1):
-        raise ValueError(f"an observation has shape {np.shape(obs)}, but its space says {space.shape}")
-    x = jnp.asarray(obs).reshape(space.shape)
+def encode(name: str, space: Any, obs: Any) -> Array:
+    """One entry of an observation. Integers become one-hot, and pixels stay uint8."""
+    x = jnp.asarray(obs[name] if name else obs)
+    found, stated = ([n for n in shape if n != 1] for shape in (x.shape, space.shape))
+    fits = found == stated or (x.size == math.prod(stated) and min(len(found), len(stated)) <= 1)
+    require(fits, f"an observation has shape {x.shape}, but its space says {space.shape}")
+    x = x.reshape(space.shape)
     if hasattr(space, "n"):
-        return {"": jax.nn.one_hot(x - getattr(space, "start", 0), space.n, dtype=jnp.float32)}
+        return jax.nn.one_hot(x - getattr(space, "start", 0), space.n, dtype=jnp.float32)
     if space.dtype == np.uint8 and np.max(space.high) == 255:
-        return {"": x if x.dtype == jnp.uint8 else x / 255}
-    return {"": jnp.float32(x)}
+        return x if x.dtype == jnp.uint8 else x / 255
+    return jnp.float32(x)
 
 
 def is_bounded(box: Any) -> np.ndarray:
-    """For each value of a Box. A huge bound stands for none."""
     return np.broadcast_to(np.float64(box.high) / 2 - np.float64(box.low) / 2 < 5e8, box.shape)
 
 
 def decode(space: Any, action: Array) -> Array:
-    """An action as a plain space takes it, and always inside that space."""
+    """An action as a Discrete or a Box takes it, and always inside that space."""
     if hasattr(space, "n"):
         return action[0] + getattr(space, "start", 0)
     whole = not jnp.issubdtype(space.dtype, jnp.floating)
@@ -805,29 +717,62 @@ def decode(space: Any, action: Array) -> Array:
 
 
 class Env:
-    """One environment of any library, as pure functions. It never resets by itself.
-
-    Observations are flat float32 vectors. Actions are vectors too: an integer for each discrete
-    branch, or floats for which [-1, 1] spans the bounds.
-    """
-
-    replace_rows: Callable | None = None  # set if `accelerate` has put kernels in place of methods
+    """A gymnax environment as pure functions of flat vectors. It never resets by itself."""
 
     def __init__(self, env_id: str, env: Any, params: Any):
         self.id = env_id
+        self.fused = False
         self.source = env, params
-        step: Callable = partial(gymnax_step, env, getattr(params, "max_steps_in_episode", 0))
-        abilities = Abilities()
-        if hasattr(env, "static_env_params") and hasattr(params, "day_length"):
-            step, abilities = craftax_adapter(env, params)
-        self.abilities = Abilities._make(getattr(env, name, x) for name, x in abilities._asdict().items())
+        self.abilities = Abilities(**{x: getattr(env, x) for x in Abilities._fields if hasattr(env, x)})
         exact = jax.default_matmul_precision("highest")  # a GPU would round the products of physics
-        self.raw_reset = jax.jit(exact(lambda key, params=None: env.reset(key, self.varied(params))))
-        self.raw_step = jax.jit(exact(lambda *inputs, params=None: step(*inputs, self.varied(params))))
-        self.play = jax.jit(partial(play, self), static_argnums=(2, 3))  # here, so that it is freed with the rest
-        self.obs_types, state = jax.eval_shape(self.raw_reset, jax.random.key(0))
-        self.read_spaces()
-        self.trace_step(state)
+        self.raw_reset = jax.jit(exact(lambda key, params: env.reset(key, self.varied(params))))
+        self.step = jax.jit(exact(self.raw_step))
+        key = jax.random.key(0)
+        self.obs_types, self.state_types = jax.eval_shape(self.raw_reset, key, None)
+        self.read_spaces(env.observation_space(params), env.action_space(params))
+        for _ in range(32):  # an integer 0 from a reset may take some steps to become a float
+            _, state, *_, extras = jax.eval_shape(self.step, key, self.state_types, self.no_action, None)
+            self.state_types = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), state)
+        self.extras = tuple("charts/success_rate" if name == "success" else name for name in extras)
+
+    def read_spaces(self, obs_space: Any, action_space: Any) -> None:
+        self.obs_space = dict(sorted(getattr(obs_space, "spaces", {"": obs_space}).items()))
+        entries = [jax.eval_shape(partial(encode, name, x), self.obs_types) for name, x in self.obs_space.items()]
+        *starts, self.obs_size = itertools.accumulate((x.size for x in entries), initial=0)
+        self.parts = {name: Part(starts[i], entries[i].shape) for i, name in enumerate(self.obs_space)}
+        self.pixels = [x.dtype == jnp.uint8 for x in entries]
+
+        self.action_space = tuple(getattr(action_space, "spaces", ())) or action_space
+        spaces = jax.tree.leaves(self.action_space)
+        self.choices = tuple(int(space.n) for space in spaces if hasattr(space, "n"))
+        require(len(self.choices) in (0, len(spaces)), "actions must be all Discrete or all Box")
+        self.bounded = tuple(bool(x) for box in spaces if not self.choices for x in is_bounded(box).flat)
+        self.num_outputs = len(self.choices) * max(self.choices) if self.choices else len(self.bounded)
+        self.no_action = np.zeros(len(self.choices or self.bounded), "int32" if self.choices else "float32")
+
+        masks = [part for name, part in self.parts.items() if name.split("/")[0] == "action_mask"]
+        size = sum(math.prod(part.shape) for part in masks if self.choices)
+        require(size in (0, sum(self.choices)), f"the action_mask must have {sum(self.choices)} values")
+        self.mask = Part(masks[0].start, (size,)) if size else None
+        offsets = self.abilities.mask_offsets or itertools.accumulate(self.choices[:-1], initial=0)
+        self.branches = Branches(self.choices, tuple(masks[0].start + x for x in offsets) if size else None)
+
+    def encode(self, obs: Any) -> Array:
+        entries = [encode(name, space, obs) for name, space in self.obs_space.items()]
+        return jnp.concatenate([unpack(entry).ravel() for entry in entries])
+
+    def decode(self, action: Array) -> Any:
+        spaces, structure = jax.tree.flatten(self.action_space)
+        ends = np.cumsum([math.prod(space.shape) for space in spaces])
+        return jax.tree.unflatten(structure, map(decode, spaces, jnp.split(action, ends[:-1])))
+
+    def pack(self, obs: Array) -> list[Array]:
+        if self.abilities.binary_observations > 8:  # a false claim of that gives NaN
+            bits, rest = jnp.split(obs, [(self.abilities.binary_observations - 1) // 8 * 8])
+            rest = jnp.where(((bits == 0) | (bits == 1)).all(), rest, jnp.nan)
+            return [jnp.packbits(bits > 0).view(jnp.int8), rest]
+        entries = jnp.split(obs, [part.start for part in self.parts.values()][1:])
+        return [jnp.uint8(jnp.round(255 * x)) if self.pixels[i] else x for i, x in enumerate(entries)]
 
     def varied(self, params: dict[str, Array] | None) -> Any:
         names = [] if self.abilities.on_host else leaves_by_name(self.source[1])
@@ -835,165 +780,104 @@ class Env:
             require(name in names, f"{self.id} cannot vary {name}. It can vary: {', '.join(names) or 'nothing'}")
         return with_leaves(self.source[1], params) if params else self.source[1]
 
-    def read_spaces(self) -> None:
-        env, params = self.source
-        self.obs_space = nested(env.observation_space(params))
-        entries = jax.eval_shape(partial(encode, self.obs_space), self.obs_types)
-        *starts, self.obs_size = itertools.accumulate((x.size for x in entries.values()), initial=0)
-        self.parts = {name: Part(start, x.shape) for start, (name, x) in zip(starts, entries.items(), strict=True)}
-        self.pixels = [x.dtype == jnp.uint8 for x in entries.values()]
-
-        self.action_space = nested(env.action_space(params))
-        spaces = jax.tree.leaves(self.action_space)
-        self.choices = tuple(int(space.n) for space in spaces if hasattr(space, "n") and not space.shape)
-        if len(self.choices) != len(spaces) and not all(hasattr(space, "low") for space in spaces):
-            raise TypeError("its actions must be all Discrete or all Box, alone or in a Tuple or a Dict")
-        self.bounded = () if self.choices else tuple(x for space in spaces for x in is_bounded(space).ravel().tolist())
-        self.num_outputs = len(self.choices) * max(self.choices) if self.choices else len(self.bounded)
-        self.no_action = np.zeros(len(self.choices) or self.num_outputs, np.int32 if self.choices else np.float32)
-        masks = {
-            name: part for name, part in self.parts.items() if self.choices and name.split("/")[0] == "action_mask"
-        }
-        self.mask = Part(min(masks.values()).start, (sum(self.choices),)) if masks else None
-        self.branches = Branches(self.choices, self.mask_starts(masks) if masks else None)
-
-    def mask_starts(self, masks: dict[str, Part]) -> tuple[int, ...]:
-        """A nested mask matches the actions by name. A flat one follows their space's order."""
-        ends = {name: part.start for name, part in masks.items()}
-        starts = {}
-        for name, choices in encode(self.action_space, self.decode(jnp.array(self.no_action))).items():
-            entry = next((x for x in masks if f"action_mask/{name}/".startswith(f"{x}/")), min(masks))
-            starts[name.replace("/", ".")] = ends[entry]
-            ends[entry] += choices.size
-        if ends != {name: start + math.prod(shape) for name, (start, shape) in masks.items()}:
-            raise TypeError(f"its action_mask must have {sum(self.choices)} values, flat or nested as its actions are")
-        return tuple(starts[name.replace("/", ".")] for name in leaves_by_name(self.action_space))
-
-    def trace_step(self, first: Any) -> None:
-        """Show faults before anything compiles, and find the types that the state settles on."""
-        self.state_types = first
-        action = jax.eval_shape(self.decode, self.no_action)
-        for _ in range(32):  # an integer 0 from a reset may take some steps to become a float
-            before = self.state_types
-            step = jax.eval_shape(self.raw_step, jax.random.key(0), before, action)
-            if jax.tree.map(jnp.shape, first) != jax.tree.map(jnp.shape, step.state):
-                raise TypeError("its state must have the same fields and shapes after a reset and after a step")
-            self.state_types = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), step.state)
-            if jax.tree.leaves(before) == jax.tree.leaves(self.state_types):
-                break
-        else:
-            raise TypeError("the types of its state change at every step")
-        jax.eval_shape(self.encode, step.obs)
-        self.info_names = [name for name in step.info if "/" in name or name == "success"]
-        self.extras = tuple("charts/success_rate" if name == "success" else name for name in self.info_names)
-        scalars = {"reward": step.reward, "ending": step.done} | {name: step.info[name] for name in self.info_names}
-        for name, x in scalars.items():
-            if x.size != 1:
-                raise TypeError(f"its {name} must be one number, but has shape {x.shape}")
-
-    def encode(self, obs: Any) -> Array:
-        entries = encode(self.obs_space, obs)
-        return jnp.concatenate([unpack(entries[name]).ravel() for name in self.parts])
-
-    def decode(self, action: Array) -> Any:
-        spaces, structure = jax.tree.flatten(self.action_space)
-        ends = np.cumsum([math.prod(space.shape) for space in spaces])
-        return jax.tree.unflatten(structure, map(decode, spaces, jnp.split(action, ends[:-1])))
-
-    def random_action(self, key: Array) -> Array:
-        if self.choices:
-            return jax.random.randint(key, self.no_action.shape, 0, np.array(self.choices), jnp.int32)
-        return jax.random.uniform(key, self.no_action.shape, jnp.float32, minval=-1)
-
-    def pack(self, obs: Array) -> list[Array]:
-        """An observation as `unpack` reads it: on Craftax, in 4% of the space. A false claim of bits gives NaN."""
-        if self.abilities.binary_observations > 8:
-            bits, rest = jnp.split(obs, [(self.abilities.binary_observations - 1) // 8 * 8])
-            return [jnp.packbits(bits > 0).view(jnp.int8), jnp.where(((bits == 0) | (bits == 1)).all(), rest, jnp.nan)]
-        entries = jnp.split(obs, [part.start for part in self.parts.values()][1:])
-        return [jnp.uint8(jnp.round(255 * x)) if pixels else x for x, pixels in zip(entries, self.pixels, strict=True)]
-
-    def typed(self, state: Any) -> Any:
-        return jax.tree.map(lambda x, like: jnp.asarray(x, like.dtype), state, self.state_types)
+    def raw_step(self, key: Array, state: Any, action: Array, params: dict | None = None) -> tuple:
+        env = self.source[0]
+        obs, state, reward, terminated, info = env.step_env(key, state, self.decode(action), self.varied(params))
+        done = jnp.logical_or(terminated, env.is_truncated(state, self.varied(params)))
+        number = lambda x: jnp.float32(x).reshape(())
+        extras = {name: number(x) for name, x in info.items() if "/" in name or name == "success"}
+        return self.encode(obs), state, number(reward), number(terminated) > 0, number(done) > 0, extras
 
     def reset(self, key: Array, ended: Any = None, params: dict | None = None) -> tuple[Array, Any]:
         restarts = self.abilities.on_host and ended is not None
         obs, state = self.source[0].restart(ended) if restarts else self.raw_reset(key, params)
-        return self.encode(obs), self.typed(state)
+        return self.encode(obs), optax.tree.cast_like(state, self.state_types)
 
-    def step(self, key: Array, state: Any, action: Array, params: dict | None = None) -> Step:
-        step = self.raw_step(key, state, self.decode(action), params=params)
-        reward, terminated, done = (jnp.float32(x).reshape(()) for x in (step.reward, step.terminated, step.done))
-        extras = jnp.array([step.info[name].reshape(()) for name in self.info_names], jnp.float32)
-        return Step(self.encode(step.obs), self.typed(step.state), reward, terminated > 0, done > 0, extras)
-
-    def faults(self, timestep: TimeStep, reward: Array) -> dict[str, Array]:
-        claim = ", or a value that is not among its binary_observations" if self.abilities.binary_observations else ""
-        faults = {f"NaN or infinity in the observation{claim}": not_finite(timestep.stored)}
-        faults["NaN or infinity in the reward"] = not_finite(reward)
-        if self.mask:
-            logits = self.branches.logits(jnp.zeros(self.num_outputs), timestep.obs)
-            faults["an action_mask that allows nothing"] = not_finite(logits.max(-1))
-        return faults
+    def store(self, obs: Array, episode_return: Array | float) -> tuple[list[Array], Array]:
+        broken = not_finite((stored := self.pack(obs), episode_return))
+        return [jnp.where(broken, 1, x) if x.dtype == jnp.float32 else x for x in stored], broken
 
     def start(self, key: Array, ended: Any = None, params: dict | None = None) -> Envs:
-        """A new episode, as the scripts keep it."""
         obs, state = self.reset(key, ended, params)
-        timestep = TimeStep(self.pack(obs), jnp.int32(0), jnp.asarray(self.no_action), jnp.float32(0))
-        tally = Tally(jnp.int32(0), self.faults(timestep, jnp.float32(0)), Stats.initial(2 + len(self.extras)))
-        return Envs(timestep, state, jnp.float32(0), optax.tree.zeros_like(tally), params=params)
+        stored, broken = self.store(obs, 0.0)
+        timestep = TimeStep(stored, jnp.int32(0), jnp.asarray(self.no_action), jnp.float32(0))
+        episodes = Stats(*jnp.zeros((3, 2 + len(self.extras))))
+        tally = Tally(jnp.int32(0), dict.fromkeys((ENDLESS, STUCK), jnp.bool(False)), episodes, jnp.int32(0))
+        return Envs(timestep, state, jnp.where(broken, jnp.nan, jnp.float32(0)), tally, params=params)
 
     def advance(self, key: Array, envs: Envs, action: Array) -> tuple[Envs, Outcome]:
-        """A step of such an episode."""
+        """A step. A NaN ends the episode as a termination without reward."""
         action = action.astype(self.no_action.dtype)
-        step = self.step(key, envs.state, action, envs.params)
-        timestep = TimeStep(self.pack(step.obs), envs.timestep.age + 1, action, step.reward)
-        episode_return = envs.episode_return + step.reward
-        figures = jnp.where(step.done, jnp.hstack([episode_return, timestep.age, step.info]), 0)
-        faults = jax.tree.map(jnp.logical_or, envs.tally.faults, self.faults(envs.timestep, step.reward))
-        tally = Tally(envs.tally.steps + 1, faults, envs.tally.episodes.merge(step.done, figures, 0.0))
-        envs = Envs(timestep, step.state, episode_return, tally, params=envs.params)
-        return envs, Outcome(step.reward, step.terminated, step.done)
+        obs, state, reward, terminated, done, extras = self.step(key, envs.state, action, envs.params)
+        episode_return = envs.episode_return + reward
+        stored, broken = self.store(obs, episode_return)
+        outcome = Outcome(jnp.where(broken, 0, reward), terminated | broken, done | broken)
+        timestep = TimeStep(stored, envs.timestep.age + 1, action, outcome.reward)
+
+        figures = jnp.hstack([episode_return, timestep.age, *extras.values()])
+        counts = done & ~broken & jnp.isfinite(figures)  # an extra that is NaN is not reported
+        episodes = envs.tally.episodes.merge(counts, jnp.where(counts, figures, 0), 0.0)
+        tally = Tally(envs.tally.steps + 1, dict(envs.tally.faults), episodes, envs.tally.broken + broken)
+        tally.faults[ENDLESS] |= (episodes.count[0] + tally.broken == 0) & ~tally.playing()
+        if self.mask:
+            logits = self.branches.logits(jnp.zeros(self.num_outputs), envs.timestep.obs)
+            tally.faults[STUCK] |= not_finite(logits.max(-1))
+        return Envs(
+            timestep, optax.tree.cast_like(state, envs.state), episode_return, tally, params=envs.params
+        ), outcome
 
     def advance_if(self, wanted: Array, key: Array, envs: Envs, action: Array) -> tuple[Envs, Outcome]:
-        """For callers that ignore a result that is not `wanted`. A kernel skips that work."""
-        return self.advance(key, envs, action)
-
-    def restart(self, key: Array, envs: Envs) -> Envs:
-        return self.start(key, envs.state, envs.params)._replace(tally=envs.tally)
+        """Rows that are not `wanted` may step too, so an episode stays as it was before its end."""
+        stepped, outcome = self.advance(key, envs, action)
+        stays = outcome.done & (not self.abilities.on_host)
+        return optax.tree.where(stays, envs._replace(tally=stepped.tally), stepped), outcome
 
     def restart_if(self, done: Array, key: Array, envs: Envs) -> Envs:
-        return optax.tree.where(done, self.restart(key, envs), envs)
+        fresh = self.start(key, envs.state, envs.params)._replace(tally=envs.tally)
+        return optax.tree.where(done, fresh, envs)
+
+    def replace_rows(self, rows: Envs, fresh: Envs, source: Array) -> Envs:
+        return jax.vmap(optax.tree.where)(source >= 0, jax.tree.map(lambda x: x[source], fresh), rows)
+
+    def kernel_faults(self, state: Any, wait: bool) -> dict[str, bool]:
+        return {}  # a fused environment compares its kernel with the methods above
 
 
-def gymnax_factory(env_id: str) -> Callable:
-    gymnax = import_module("gymnax")
+class Craftax:  # or a subclass of it, as a gymnax environment
+    def __init__(self, game: Any, params: Any):
+        self.game = game
+        self.world = getattr(game, "world", lambda state: state)  # inside a wrapper's state
+        full = hasattr(game.static_env_params, "num_levels")
+        self.constants = import_module(f"craftax.craftax{'' if full else '_classic'}.constants")
+        usual: dict = {"steps_per_world": 160 if full else 96, "max_return": 226 if full else 22}
+        size, tiles, facing = (8268, (9, 11, 83), 8248) if full else (1345, (7, 9, 21), 1339)
+        if getattr(game.observation_space(params), "shape", None) == (size,):  # the symbolic view
+            usual |= {"binary_observations": math.prod(tiles), "tile_map": tiles, "facing": facing}
+        vars(self).update({name: getattr(game, name, x) for name, x in usual.items()})
 
-    @wraps(type(gymnax.make(env_id)[0]), updated=())  # so that it has the constructor's signature
-    def factory(**options: Any) -> tuple:
-        env, params = gymnax.make(env_id, **options)
-        env.binary_observations = math.prod(env.obs_shape) if env_id.endswith("MinAtar") else 0
-        return env, params
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.game, name)
 
-    return factory
+    def step_env(self, key: Array, state: Any, action: Array, params: Any) -> tuple:
+        endless = params.replace(max_timesteps=2**31 - 1)  # Craftax calls a time limit death
+        obs, state, reward, died, info = self.game.step_env(key, state, action, endless)
+        for each in self.constants.Achievement:  # its own report is empty at a time limit
+            name = f"Achievements/{each.name.lower()}"
+            info[name] = jnp.maximum(info.get(name, 0), 100.0 * self.world(state).achievements[each.value])
+        return obs, state, reward, died, info
 
-
-def make_craftax(env_id: str) -> tuple:
-    library = import_module("craftax.craftax_env")
-    env = library.make_craftax_env_from_name(env_id, auto_reset=False)
-    return env, env.default_params
+    def is_truncated(self, state: Any, params: Any) -> Array:
+        return self.world(state).timestep >= params.max_timesteps
 
 
 def make_brax(name: str, max_steps_in_episode: int = 1000, **options: Any) -> tuple:
-    """Brax's own wrappers replay one start and lose the final observation, so this is ours."""
     from gymnax.environments import environment, spaces
 
-    clip = lambda x, **low: jnp.clip(x, *low.values())  # the swimmer uses a keyword that is gone
-    vars(import_module("brax.fluid"))["jp"] = SimpleNamespace(**vars(jnp) | {"clip": clip})
-    options.setdefault("backend", "generalized" if name == "swimmer" else "positional")
-
-    class Brax(environment.Environment):
-        brax = import_module("brax.envs").get_environment(name, **options)
+    class Brax(environment.Environment):  # brax's own wrappers replay one start
+        brax = import_module("brax.envs").get_environment(name, **{"backend": "positional"} | options)
+        observation_space = lambda self, params: spaces.Box(-np.inf, np.inf, (self.brax.observation_size,))
+        action_space = lambda self, params: spaces.Box(-1.0, 1.0, (self.brax.action_size,))
+        is_truncated = lambda self, state, params: state[1] >= params.max_steps_in_episode
 
         def reset_env(self, key: Array, params: Any) -> tuple:
             state = self.brax.reset(key)
@@ -1003,108 +887,51 @@ def make_brax(name: str, max_steps_in_episode: int = 1000, **options: Any) -> tu
             after = self.brax.step(jax.tree.map(lambda x: x, state[0]), action)  # on a copy
             return after.obs, (after, state[1] + 1), after.reward, after.done > 0, {}
 
-        def is_truncated(self, state: Any, params: Any) -> Array:
-            return state[1] >= params.max_steps_in_episode
-
-        def observation_space(self, params: Any) -> Any:
-            return spaces.Box(-np.inf, np.inf, (self.brax.observation_size,))
-
-        def action_space(self, params: Any) -> Any:
-            return spaces.Box(-1.0, 1.0, (self.brax.action_size,))
-
     return Brax(), environment.EnvParams(max_steps_in_episode)
 
 
-CRAFTAX_IDS = [f"Craftax{game}-{view}-v1" for game in ("", "-Classic") for view in ("Symbolic", "Pixels")]
-REVISION = 2  # of how environments are read. A run keeps the one that it began with
-ALIASES = {"craftax": "Craftax-Symbolic-v1", "craftaxclassic": "Craftax-Classic-Symbolic-v1"}
-
-
-def plain(name: str) -> str:
-    return re.sub("[-_]", "", name.lower())
-
-
-def library_ids(start: str = "") -> list[str]:
-    """The ids that need no further package. Brax's are left out unless they can start this way."""
-    ids = CRAFTAX_IDS + import_module("gymnax").registered_envs
-    if "brax/".startswith(start[:5]):  # it is slow to import
-        ids += [f"brax/{name}" for name in import_module("brax.envs")._envs]
-    if find_spec("ssl_env"):
-        ids += [f"ssl/{name}" for name in import_module("ssl_env").TASKS]
-    return ids
-
-
-def find_env(env_id: str) -> tuple[str, Callable]:
-    """The id as its library spells it, and a factory of (env, params) or else of None."""
+def find_factory(env_id: str) -> Callable:
+    gymnax = import_module("gymnax")
     if ":" in env_id:
-        module, name = env_id.split(":", 1)
-        sys.path += [] if os.getcwd() in sys.path else [os.getcwd()]
-        return env_id, getattr(import_module(module), name) if name.isidentifier() else lambda: None
-    wanted = plain(ALIASES.get(plain(env_id), env_id))
-    spelled = next((name for name in library_ids(wanted) if plain(name) == wanted), None)
-    if spelled is None:
-        return env_id, lambda: None
-    library, _, name = spelled.partition("/")
-    if name:
-        return spelled, partial(make_brax if library == "brax" else import_module("ssl_env").make, name)
-    return spelled, partial(make_craftax, spelled) if spelled in CRAFTAX_IDS else gymnax_factory(spelled)
+        return pkgutil.resolve_name(env_id)
+    if env_id.startswith("brax/"):
+        return partial(make_brax, env_id.removeprefix("brax/"))
+    if env_id.startswith("Craftax-"):
+        game = import_module("craftax.craftax_env").make_craftax_env_from_name(env_id, False)
+        return lambda: (game, game.default_params)
+    require(env_id in gymnax.registered_envs, f"--env-id {env_id} is unknown, or {NEEDS_PACKAGES}")
+    return wraps(type(gymnax.make(env_id)[0]), updated=())(partial(gymnax.make, env_id))
 
 
-def construct(factory: Callable, options: dict[str, Any]) -> tuple[Any, Any] | None:
-    """Give the factory the options that it takes, and set the rest as environment parameters."""
-    takes = inspect.signature(factory).parameters
-    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in takes.values())
-    given = {name: value for name, value in options.items() if takes_any or name in takes}
-    if not (isinstance(made := factory(**given), tuple) and len(made) == 2):
-        return None
-    env, params = made
-    defaults = {name: parameter.default for name, parameter in takes.items()} | getattr(params, "__dict__", {})
-    for name, value in options.items():
-        require(name in defaults or takes_any, f"--env-kwargs {name} is unknown. There are: {', '.join(defaults)}")
-        mistyped = isinstance(value, str) and isinstance(defaults.get(name), int | float)
-        require(not mistyped, f"--env-kwargs {name} takes a value like {defaults.get(name)}, not {value!r}")
-        params = params if name in given else params.replace(**{name: value})
-    return env, params
+def adapt_plain(env_id: str, options: dict[str, Any], revision: int, find: Callable) -> tuple:
+    takes = inspect.signature(factory := find(env_id)).parameters
+    made = factory(**{name: x for name, x in options.items() if name in takes})
+    env, params = made if isinstance(made, tuple) else (None, None)
+    homes = [getattr(type(env), name, type).__module__ for name in ("step", "is_terminal")]
+    plain = all(home.startswith(("gymnax.environments", "craftax")) for home in homes)
+    require(plain, f"{env_id} is a wrapper, or is not for gymnax 1.1, so it {NEEDS_PACKAGES}")
+    inherited = getattr(params, "max_steps_in_episode", 0) == 1 != options.get("max_steps_in_episode")
+    require(not inherited, "episodes would last one step. Give --env-kwargs max_steps_in_episode")
+    return env_id, env, params.replace(**{name: x for name, x in options.items() if name not in takes})
 
 
-def make_env(env_id: str, env_kwargs: dict[str, Any] | None = None, revision: int = REVISION) -> Env:
-    """The environment that --env-id and --env-kwargs name."""
+def make_env(env_id: str, env_kwargs: dict | None = None, revision: int = REVISION) -> Env:
     truth = {"true": True, "false": False}
     options = {name: truth.get(str(x).lower(), x) for name, x in (env_kwargs or {}).items()}
-    with blaming(f"--env-id {env_id} cannot be used", " For more, run benchmark/check_env.py"):
-        modern = hasattr(import_module("gymnax.environments.environment").Environment, "is_truncated")
-        require(modern, "gymnax is older than 1.1, or popgym-arcade's stable-gymnax has overwritten it. Reinstall it")
-        spelled, factory = find_env(env_id)
-        made = construct(factory, options)
-        if made is None and find_spec("extra_envs"):
-            made = import_module("extra_envs").make(env_id, options, revision)
-        if made is not None:
-            return Env(spelled, *made)
-    require(
-        ":" not in env_id, f"--env-id {env_id} must return (env, params), or with extra_envs a gymnasium.Env or a robot"
-    )
-    known = {plain(name): name for name in library_ids()} | ALIASES
-    nearest = ", ".join(known[x] for x in difflib.get_close_matches(plain(env_id), known, cutoff=0))
-    more = "" if find_spec("extra_envs") else ". The packages extra_envs and ssl_env add more"
-    raise UsageError(f"--env-id {env_id} is unknown. The nearest are: {nearest}{more}")
+    sys.path += [os.getcwd()] if ":" in env_id and os.getcwd() not in sys.path else []
+    with blaming(f"--env-id {env_id} cannot be used", " For more, run nnx-rl check_env"):
+        adapt = import_module("extra_envs").adapt if find_spec("extra_envs") else adapt_plain
+        env_id, env, params = adapt(ALIASES.get(env_id, env_id), options, revision, find_factory)
+        if env_id.endswith("-MinAtar"):
+            env.binary_observations = math.prod(env.obs_shape)
+        is_craftax = hasattr(env, "static_env_params") and hasattr(params, "day_length")
+        return Env(env_id, Craftax(env, params) if is_craftax else env, params)
 
 
-def accelerate(env: Env, mode: str, rows: int | None = None) -> None:
-    """Let the package fused_step make a step of this many environments one kernel."""
-    with blaming(f"--fused-step {mode} cannot be used"):
-        if find_spec("fused_step"):
-            import_module("fused_step").accelerate(env, mode, rows, say)
-        elif mode != "off":
-            require(mode != "on", "--fused-step on needs nnx-rl's package fused_step")
-            say("The fused step is not used: it needs nnx-rl's package fused_step.")
-
-
-# ---- Evaluation (repeated) ----
+# ---- Evaluation and messages (repeated) ----
 
 
 def play(env: Env, policy: Policy, key: Array, count: int, greedy: bool) -> Tally:
-    """One episode in each of `count` environments."""
-
     def step(carry: tuple[Array, Any, Envs]) -> tuple[Array, Any, Envs]:
         key, memory, envs = carry
         keys = jax.random.split(key, count + 2)
@@ -1115,42 +942,37 @@ def play(env: Env, policy: Policy, key: Array, count: int, greedy: bool) -> Tall
 
     keys = jax.random.split(key, count + 2)
     start = keys[0], policy.begin(count, keys[1]), jax.vmap(env.start)(keys[2:])
-    _, _, envs = jax.lax.while_loop(lambda carry: carry[2].tally.playing().any(), step, start)
-    return envs.tally
+    return jax.lax.while_loop(lambda carry: carry[2].tally.playing().any(), step, start)[2].tally
 
 
 def evaluate(env: Env, policy: Policy, episodes: int, seed: int, greedy: bool) -> dict[str, float]:
     """Play whole episodes, at most 256 at a time, on a random stream that training never uses."""
+    jitted = vars(env).setdefault("play", jax.jit(partial(play, env), static_argnums=(2, 3)))
     keys = jax.random.split(jax.random.fold_in(jax.random.key(seed), 2**31), math.ceil(episodes / 256))
-    tallies = [env.play(jax.device_get(policy), key, min(episodes, 256), greedy) for key in keys]
+    tallies = [jitted(jax.device_get(policy), key, min(episodes, 256), greedy) for key in keys]
     tally = jax.tree.map(lambda *rows: np.concatenate(rows)[:episodes], *tallies)
-    raise_faults(tally.all_faults(), "in evaluation")
-    metrics = episode_metrics(env, jax.device_put(tally.episodes))
+    raise_faults(tally.faults | env.kernel_faults(policy, True), "in evaluation", tally.broken.sum(), episodes)
+    metrics = episode_metrics(env, jax.device_put(tally.episodes)) | {"nan_episodes": tally.broken.sum()}
     return {f"eval/{name.removeprefix('charts/')}": float(x) for name, x in metrics.items() if np.isfinite(x)}
 
 
 def open_run(run_dir: str | Path, name: str = "latest") -> tuple[Args, Env, Policy]:
-    """A run's arguments, its environment, and one of its saved policies."""
     args = saved_args(run_dir)
     env = make_env(args.env_id, args.env_kwargs, read_config(run_dir).get("revision", 1))
-    return args, env, read_policy(run_dir, jax.eval_shape(partial(init, args, env), jax.random.key(0)).policy, name)
+    like = jax.eval_shape(partial(init, args, env), jax.random.key(0)).policy
+    saved = read_arrays(Path(run_dir, "policies", f"{name}.npz").expanduser(), leaves_by_name(like))
+    return args, env, with_leaves(like, jax.device_put(saved))
 
 
 def load_policy(run_dir: str | Path, greedy: bool = True, seed: int = 0) -> Callable:
-    """A run's newest policy as `act(obs, first=False, reward=None) -> action`, in the environment's own formats.
-
-    Pass `first=True` with an episode's first observation, and with the others the reward of the last action.
-    With a leading axis, `obs` is a batch, and `first` and `reward` may have a value for each row.
-    """
+    """A run's policy as `act(obs, first=False, reward=None)`, for one observation or a batch."""
     _, env, policy = open_run(run_dir)
-    policy = jax.device_put(policy)
-    plain_obs, own_action = (getattr(env.source[0], x, lambda x: x) for x in ("plain_obs", "own_action"))
     keys: Any = np.zeros(0)
     last = None
 
     @jax.jit
     @partial(jax.vmap, in_axes=(None, 0, 0, 0, 0, 0))
-    def step(policy: Policy, key: Array, last: Any, obs: Any, first: Array | None, reward: Array) -> tuple:
+    def step(policy: Policy, key: Array, last: Any, obs: Any, first: Any, reward: Array) -> tuple:
         key, begin_key, act_key = jax.random.split(key, 3)
         fresh = policy.begin(1, begin_key), jnp.asarray(env.no_action), jnp.int32(0)
         memory, action, age = last if first is None else optax.tree.where(first, fresh, last or fresh)
@@ -1161,25 +983,22 @@ def load_policy(run_dir: str | Path, greedy: bool = True, seed: int = 0) -> Call
 
     def act(obs: Any, first: Any = False, reward: Any = None) -> Any:
         nonlocal keys, last
-        obs = jax.tree.map(np.asarray, plain_obs(obs), is_leaf=lambda x: isinstance(x, list))
+        obs = jax.tree.map(np.asarray, obs, is_leaf=lambda x: isinstance(x, list))
         batched = jax.tree.leaves(obs)[0].ndim > jax.tree.leaves(env.obs_types)[0].ndim
         obs = obs if batched else jax.tree.map(lambda x: x[None], obs)
         rows = len(jax.tree.leaves(obs)[0])
         require({np.size(first), np.size(reward)} <= {1, rows}, f"`first` and `reward` need {rows} values, or one")
         if rows != len(keys):
             require(last is None or np.all(first), f"the batch had {len(keys)} rows, so {rows} need first=True")
-            keys, last = jax.vmap(jax.random.key)(seed + np.arange(rows)), None
+            keys = jax.vmap(jax.random.key)(seed + np.arange(rows))
+            last = None
         first = np.full(rows, first, bool) if last is None or np.any(first) else None
         keys, now, action, broken = step(policy, keys, last, obs, first, np.full(rows, reward, np.float32))
-        causes = "it needs `reward`, or the observation is NaN or allows no action"
-        require(not np.any(np.asarray(broken)), f"the policy gave NaN: {causes}")
+        require(not np.any(broken), "the policy gave NaN: it needs `reward`, or `obs` is NaN or allows no action")
         last = now
-        return own_action(jax.tree.map(lambda x: np.asarray(x)[() if batched else 0], action))
+        return jax.tree.map(lambda x: np.asarray(x)[() if batched else 0], action)
 
-    return act
-
-
-# ---- Messages (repeated) ----
+    return getattr(env.source[0], "in_own_formats", lambda act: act)(act)
 
 
 class UsageError(ValueError):
@@ -1190,17 +1009,15 @@ class RunError(RuntimeError):
     """A run that cannot go on: exit status 1."""
 
 
-class Screen:
-    @staticmethod
-    def write(text: str) -> None:
-        try:
-            if jax.process_index() == 0:
-                print(text, end="", flush=True)
-        except OSError:  # losing the screen never ends a run
-            os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+def show(text: str) -> None:
+    try:
+        print(text if jax.process_index() == 0 else "", end="", flush=True)
+    except OSError:  # losing the screen never ends a run
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
 
 
-say = partial(tqdm.write, file=Screen)
+SCREEN = SimpleNamespace(write=show)
+say = partial(tqdm.write, file=SCREEN)
 notice = cache(say)  # says it only once
 
 
@@ -1219,14 +1036,16 @@ def require_multiple(args: Args, name: str, divisor: int, what: str) -> None:
     require(value == nearest, f"{flag(name)} {value} must be a multiple of {what} ({divisor}); try {nearest}")
 
 
-def raise_faults(faults: dict[str, Any], where: str) -> None:
-    if found := [name for name, happened in faults.items() if np.any(happened)]:
+def raise_faults(faults: dict[str, Any], where: str, broken: int = 0, begun: int = 1) -> None:
+    too_many = {f"{BROKEN} in {broken} of {begun} episodes": broken > max(8, begun / 100) or broken == begun}
+    if found := [name for name, happened in (faults | too_many).items() if np.any(happened)]:
         raise RunError(f"{'; '.join(found)} {where}")
+    if broken:
+        notice(f"{BROKEN} has ended an episode. The metric nan_episodes counts those.")
 
 
 @contextlib.contextmanager
 def blaming(subject: str, advice: str = "") -> Iterator[None]:
-    """Turn any failure into one message about its subject."""
     try:
         yield
     except UsageError:
@@ -1237,38 +1056,21 @@ def blaming(subject: str, advice: str = "") -> Iterator[None]:
         raise UsageError(f"{subject}: {type(error).__name__}: {error}{where}.{advice}") from error
 
 
-# ---- The run directory (repeated) ----
+# ---- Runs (repeated) ----
 
 FORMAT_VERSION = 2
 SCRIPT = inspect.getfile(make_env)  # a file, or a notebook's cell
 linecache.checkcache(SCRIPT)
 SOURCE = "".join(linecache.getlines(SCRIPT)).encode()
 BUDGET = "total_timesteps" if hasattr(Args, "total_timesteps") else "total_generations"
-PER_START = ("init_from", "stop_after_updates", "distributed", "coordinator_address", "num_processes", "process_id")
-MAY_CHANGE = re.compile(  # the flags that a resumed run may change
-    "preset|exp_name|run_dir|checkpoint_minutes|snapshot_interval|compute_dtype|fused_step"
-    "|eval_(episodes|interval|greedy)|track|wandb_.*|" + "|".join(PER_START)
-)
-
-
-@dataclass
-class Progress:
-    """Counted on the host, where integers do not wrap."""
-
-    updates: int = 0
-    global_step: int = 0
-    wall_time: float = 0.0  # seconds of training, without compilation and evaluation
-
-
-def any_process(*values: int) -> list[int]:
-    """The largest of each value over all processes, so that they decide alike."""
-    return multihost_utils.process_allgather(np.array(values, np.int32)).max(0).tolist()
+PER_START = "stop_after_updates|distributed|coordinator_address|num_processes|process_id"
+SAVING = "exp_name|run_dir|init_from|checkpoint_minutes|snapshot_interval|track|wandb_.*"
+MAY_CHANGE = re.compile(f"{PER_START}|{SAVING}|preset|compute_dtype|fused_step|eval_(episodes|interval|greedy)")
 
 
 def write_file(path: Path, content: bytes) -> None:
-    """All or nothing: a kill or a full disk leaves the old file."""
-    if jax.process_index() == 0:
-        path.parent.mkdir(exist_ok=True)
+    if jax.process_index() == 0:  # all or nothing: a kill or a full disk leaves the old file
+        path.parent.mkdir(parents=True, exist_ok=True)
         with open(path.parent / ".partial", "wb") as file:
             file.write(content)
             file.flush()
@@ -1289,216 +1091,220 @@ def write_arrays(path: Path, tree: Any) -> None:
     write_file(path, buffer.getvalue())
 
 
-def read_arrays(path: Path) -> dict[str, np.ndarray]:
-    with blaming(f"{path} is damaged"), np.load(path) as file:
+def read_arrays(path: Path, wanted: dict[str, Any]) -> dict[str, np.ndarray]:
+    with blaming(f"{path} is damaged or missing"), np.load(path) as file:
         require(file.zip.testzip() is None, f"{path} is damaged: it fails its checksum")
-        return dict(file)
-
-
-def require_fit(path: Path, saved: dict[str, Any], wanted: dict[str, Any]) -> None:
-    for name in sorted(saved | wanted):
+        saved = dict(file)
+    for name in sorted(name for name in saved | wanted if not name.startswith("progress.")):
         found, needed = (getattr(tree.get(name), "shape", "absent") for tree in (saved, wanted))
         require(found == needed, f"{path} is another network: {name} is {found}, not {needed}")
-
-
-def read_policy(run_dir: str | Path, like: Policy, name: str = "latest") -> Policy:
-    path = Path(run_dir, "policies", f"{name}.npz").expanduser()
-    require(path.is_file(), f"there is no policy at {path}")
-    require_fit(path, saved := read_arrays(path), leaves_by_name(like))
-    return with_leaves(like, saved)
+    return saved
 
 
 def read_config(run_dir: str | Path) -> dict[str, Any]:
     with blaming(f"{run_dir} holds no run, or its config.json is damaged"):
-        config = json.loads(Path(run_dir, "config.json").expanduser().read_text())
-        version = config["format_version"]
-        require(version <= FORMAT_VERSION, f"{run_dir} has format {version}; this script reads up to {FORMAT_VERSION}")
-        checksum = zlib.crc32(json.dumps(config["args"]).encode())
-    require(config.get("checksum", checksum) == checksum, f"the arguments in {run_dir}/config.json have been changed")
+        config = json.loads(Path(run_dir, "config.json").expanduser().read_bytes())
+        require(config["format_version"] <= FORMAT_VERSION, f"{run_dir} has newer format {config['format_version']}")
+        in_order = {name: None for name in asdict(Args()) if name in config["args"]} | config["args"]
+    sums = [None, *(zlib.crc32(json.dumps(args).encode()) for args in (config["args"], in_order))]
+    require(config.get("checksum") in sums, f"the arguments in {run_dir}/config.json have been changed")
     return config
 
 
 def saved_args(run_dir: str | Path) -> Args:
-    """A flag that the run does not know has its default."""
-    saved = read_config(run_dir)["args"]
-    unknown = ", ".join(map(flag, sorted(saved.keys() - asdict(Args()).keys())))
-    require(not unknown, f"{run_dir} has {unknown}: it is another script's. Use its script.py")
-    values: dict[str, Any] = {name: tuple(x) if isinstance(x, list) else x for name, x in saved.items()}
-    return Args(**values)
-
-
-def differences(args: Args, other: Args) -> list[str]:
-    """The names of the hyperparameters that differ."""
-    ours, theirs = asdict(args), asdict(other)
-    return [name for name in ours if ours[name] != theirs[name] and not MAY_CHANGE.fullmatch(name)]
+    saved = {name: tuple(x) if isinstance(x, list) else x for name, x in read_config(run_dir)["args"].items()}
+    with blaming(f"{run_dir} is another script's run, so use its script.py"):
+        return Args(**saved)  # type: ignore[arg-type]
 
 
 def has_trained(run_dir: Path) -> bool:
-    traces = ("metrics.jsonl", "seed-*/metrics.jsonl", "*/*.npz")
-    written = (path.stat().st_size for pattern in traces for path in run_dir.glob(pattern))
-    return (run_dir / "config.json").is_file() and any(written)
-
-
-def find_run_dir(args: Args) -> Path:
-    """A new directory, or that of a run with these hyperparameters."""
-    name = re.sub(r"[^\w.-]+", "-", f"{args.env_id}__{args.exp_name}").encode()[:150].decode(errors="ignore")
-    stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:6]}"
-    path = Path(args.run_dir or f"runs/{name}__{args.seed}__{stamp}").expanduser().resolve()
-    occupied = path.is_file() or (path.is_dir() and {*os.listdir(path)} - {".lock", ".partial"})
-    require(not occupied or (path / "config.json").exists(), f"--run-dir {path} holds other files and no run")
-    if has_trained(path):
-        saved = saved_args(path)
-        done = [int(x.stem) for folder in (path, *path.glob("seed-*")) for x in checkpoints(folder)]
-        if num_updates(args) >= max(done, default=num_updates(saved)):  # then the budget may change
-            saved = replace(saved, **{BUDGET: getattr(args, BUDGET)})
-        changed = [f"{flag(x)} {getattr(saved, x)} (not {getattr(args, x)})" for x in differences(args, saved)]
-        require(not changed, f"the run in {path} has {', '.join(changed)}. Leave that out, or name a new --run-dir")
-    return path
-
-
-@contextlib.contextmanager
-def locked(run_dir: Path) -> Iterator[None]:
-    """The system frees the lock of a killed process."""
-    with blaming(f"--run-dir {run_dir} cannot be written"):
-        run_dir.mkdir(parents=True, exist_ok=True)
-        lock = (run_dir / ".lock").open("a")
-    with lock:
-        busy = False
-        try:
-            if jax.process_index() == 0:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            busy = True
-        except OSError as error:
-            say(f"Warning: the run directory cannot be locked ({error}), so start only one process on it.")
-        require(not any_process(busy)[0], f"another process is writing to --run-dir {run_dir}; stop it or name another")
-        yield
-
-
-@cache
-def package_versions() -> dict[str, str]:
-    return {package.name: package.version for package in importlib.metadata.distributions()}
-
-
-def describe_run(args: Args, run_dir: Path, **more: Any) -> None:
-    """Write config.json and the script's copy. A copy that differs is kept beside the new one."""
-    commit = None
-    with contextlib.suppress(OSError, subprocess.CalledProcessError):
-        git = ["git", "-C", str(Path(SCRIPT).parent), "describe", "--always", "--dirty", "--abbrev=40"]
-        commit = subprocess.check_output(git, text=True, stderr=subprocess.DEVNULL).strip()
-    config: dict[str, Any] = {
-        "revision": REVISION,
-        "run_id": uuid.uuid4().hex,
-        "command": sys.argv,
-        "git_commit": commit,
-        "versions": package_versions(),
-        "devices": [device.device_kind for device in jax.devices()],
-        "compute_dtype": compute_dtype(args),
-    }
-    if has_trained(run_dir):
-        config = read_config(run_dir)
-        if (before := config["args"][BUDGET]) != (after := getattr(args, BUDGET)):
-            say(f"The budget goes from {before:,.0f} to {after:,.0f}. A schedule over it now spans the new one.")
-            config.setdefault("extensions", []).append({"from": before, "to": after, "command": sys.argv})
-    checksum = zlib.crc32(json.dumps(asdict(args)).encode())
-    config |= {"format_version": FORMAT_VERSION, "args": asdict(args), "checksum": checksum, **more}
-    write_file(run_dir / "config.json", json.dumps(config, indent=2).encode())
-    copy = run_dir / "script.py"
-    if copy.exists() and copy.read_bytes() != SOURCE:
-        say("Warning: the script has changed since this run was last trained.")
-        write_file(run_dir / f"script.until-{time.time():.0f}.py", copy.read_bytes())
-    write_file(copy, SOURCE)
-
-
-def storable(env: Env, state: TrainState) -> dict[str, Array]:
-    """The arrays that carry a run on. Episodes on the host cannot be saved."""
-    lost = r"^actors\." if env.abilities.on_host else r"\btally\."
-    leaves = leaves_by_name(optax.tree.unwrap_random_key_data(state))
-    return {name: x for name, x in leaves.items() if x.size and not re.search(lost, name)}
+    traces = itertools.chain(run_dir.rglob("metrics.jsonl"), run_dir.glob("*/*.npz"))
+    return (run_dir / "config.json").is_file() and any(path.stat().st_size for path in traces)
 
 
 def checkpoints(run_dir: Path) -> list[Path]:
-    """Newest first. Those of format 1 are folders."""
-    paths = [path for path in run_dir.glob("checkpoints/*") if path.name.removesuffix(".npz").isdigit()]
+    paths = [path for path in run_dir.glob("checkpoints/*") if re.fullmatch(r"\d+(\.npz)?", path.name)]
     return sorted(paths, key=lambda path: int(path.stem), reverse=True)
 
 
-def save(env: Env, run_dir: Path, state: TrainState, progress: Progress) -> None:
-    arrays = multihost_utils.process_allgather(storable(env, state), tiled=True)
-    write_arrays(run_dir / "checkpoints" / f"{progress.updates}.npz", arrays | {"progress": asdict(progress)})
-    write_arrays(run_dir / "policies" / "latest.npz", state.policy)
-    for path in checkpoints(run_dir)[2:] if jax.process_index() == 0 else []:
-        (shutil.rmtree if path.is_dir() else os.remove)(path)
+class Run:
+    """A run's progress, logs and saves. nnx_rl.upkeep adds what a lone copy can do without."""
 
+    def __init__(self, args: Args, env: Env):
+        self.args = args
+        self.env = env
+        self.dir = Path(str(args.run_dir))
+        self.progress = SimpleNamespace(updates=0, global_step=0, wall_time=0.0, episodes=0, nan_episodes=0)
+        self.config = read_config(self.dir) if has_trained(self.dir) else {"revision": REVISION}
+        self.unread: Any = None
+        done = max((int(path.stem) for path in checkpoints(self.dir)), default=0)
+        require(num_updates(args) >= done, f"{flag(BUDGET)} is less than the {done} updates done")
 
-def load(env: Env, path: Path, state: TrainState) -> tuple[TrainState, Progress]:
-    """A checkpoint, laid out on the devices as `state` is."""
-    wanted = storable(env, state)
-    if path.is_dir():
-        with blaming(f"nnx-rl's package old_formats cannot read {path}, of format 1"):
-            saved = import_module("nnx_rl.old_formats").read_checkpoint(path, wanted, env.pack)
-    else:
-        saved = read_arrays(path)
-    progress = {name: saved.pop(f"progress.{name}", np.array(-1)).item() for name in asdict(Progress())}
-    require(min(progress.values()) >= 0, f"{path} is damaged")
-    require_fit(path, saved, wanted)
-    for name, like in leaves_by_name(state).items():
-        if name in saved:
-            dtype = wanted[name].dtype  # which is that of the bits, for a random key
-            x = saved[name].view(dtype) if saved[name].dtype.kind == "V" else saved[name]  # bfloat16
-            saved[name] = jax.device_put(x.astype(dtype), like.sharding)
-            if dtype != like.dtype:
-                saved[name] = jax.random.wrap_key_data(saved[name], impl=jax.random.key_impl(like))
-    return with_leaves(state, saved), Progress(**progress)
+    def result(self) -> dict[str, Any] | None:
+        result = {"updates": -1}
+        with contextlib.suppress(OSError, ValueError):
+            result |= json.loads((self.dir / "result.json").read_bytes())
+        if result["updates"] < num_updates(self.args):
+            return None
+        before, now = (ast.dump(ast.parse(code)) for code in ((self.dir / "script.py").read_bytes(), SOURCE))
+        require(before == now, f"the script has changed since {self.dir} was finished. Name a new --run-dir")
+        return result
 
+    def lock(self) -> Any:
+        with blaming(f"--run-dir {self.dir} cannot be written, or another process is writing there"):
+            self.dir.mkdir(parents=True, exist_ok=True)
+            file = (self.dir / f".lock{jax.process_index() or ''}").open("a")
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        return file
 
-def restore(env: Env, run_dir: Path, state: TrainState) -> tuple[TrainState, Progress]:
-    """The newest checkpoint that can be read. If there is none, nothing changes."""
-    for index, path in enumerate(paths := checkpoints(run_dir)):
+    def compiled(self, jitted: Any, argument: Any) -> Any:  # in a thread, so that signals are heard
+        return ThreadPoolExecutor().submit(jitted.lower(argument).compile).result()
+
+    def storable(self, state: TrainState) -> dict[str, Array]:
+        lost = r"^actors\." if self.env.abilities.on_host else r"\btally\."
+        leaves = leaves_by_name(optax.tree.unwrap_random_key_data(state))
+        return {name: x for name, x in leaves.items() if x.size and not re.search(lost, name)}
+
+    def restore(self, state: TrainState, paths: list[Path]) -> TrainState:
+        if not paths:
+            require(not self.args.init_from, f"--init-from {NEEDS_PACKAGES}")
+            require(not any(self.dir.glob("policies/latest.npz")), f"{self.dir} has lost its checkpoints")
+            return state
+        require(paths[0].is_file(), f"a run of format 1 {NEEDS_PACKAGES}")
+        saved = read_arrays(paths[0], wanted := self.storable(state))
+        for name in saved.keys() - wanted.keys():
+            setattr(self.progress, name.removeprefix("progress."), saved.pop(name).item())
+        leaves = leaves_by_name(state)
+        for name, x in saved.items():
+            x = x.view(jnp.bfloat16) if x.dtype.kind == "V" else x
+            x = jax.device_put(x.astype(wanted[name].dtype), leaves[name].sharding)
+            leaves[name] = x if x.dtype == leaves[name].dtype else jax.random.wrap_key_data(x, dtype=leaves[name].dtype)
+        say(f"Resuming after update {self.progress.updates}.")
+        return with_leaves(state, leaves)
+
+    def begin(self) -> None:
+        """Describe the run, and drop whatever is newer than the state that it goes on from."""
+        args = asdict(self.args)
+        self.config.setdefault("run_id", uuid.uuid4().hex)
+        self.config |= {"format_version": FORMAT_VERSION, "args": args, "fused": self.env.fused}
+        self.config |= {"checksum": zlib.crc32(json.dumps(args).encode()), "compute_dtype": args["compute_dtype"]}
+        write_file(self.dir / "config.json", json.dumps(self.config, indent=2).encode())
+        write_file(self.dir / "script.py", SOURCE)
+        (self.dir / "result.json").unlink(missing_ok=True)
+        log = b"".join(path.read_bytes() for path in self.dir.glob("metrics.jsonl"))
+        rows = re.finditer(rb'\{.*"global_step": *(\d+).*\}', log)
+        kept = [row[0] + b"\n" for row in rows if int(row[1]) <= self.progress.global_step]
+        write_file(self.dir / "metrics.jsonl", b"".join(kept[: self.progress.updates]))
+        self.started = time.monotonic() - self.progress.wall_time
+
+    def has_work(self) -> bool:
+        return self.progress.updates < min({num_updates(self.args), self.args.stop_after_updates} - {None})
+
+    def record(self, report: tuple[Metrics, Tally], state: TrainState) -> None:
+        self.read_report()  # the last update's, while the device works on this one
+        self.unread = report
+        self.progress.updates += 1
+        if self.args.eval_interval and self.progress.updates % self.args.eval_interval == 0:
+            self.read_report(state)
+
+    def read_report(self, evaluated: TrainState | None = None) -> None:
+        if self.unread is None:
+            return
+        metrics, tally = jax.device_get(self.unread)
+        self.unread = None
+        progress = self.progress
+        progress.global_step += int(tally.steps.sum(dtype=np.int64))
+        progress.wall_time = time.monotonic() - self.started
+        progress.episodes += int(tally.episodes.sum() + tally.broken.sum())
+        progress.nan_episodes += int(tally.broken.sum())
+        where = f"at update {progress.updates}, step {progress.global_step}. Earlier checkpoints are kept"
+        raise_faults(tally.faults, where, progress.nan_episodes, progress.episodes + tally.steps.size)
+        if evaluated:
+            metrics |= self.evaluate(evaluated)
+            self.started = time.monotonic() - progress.wall_time
+        metrics["charts/SPS"] = progress.global_step / progress.wall_time
+        values = {name: float(np.sum(x)) if np.size(x) == 1 else np.float64(x) for name, x in metrics.items()}
+        self.row = {"global_step": progress.global_step} | {k: x for k, x in values.items() if np.isfinite(x).any()}
+        with open(self.dir / "metrics.jsonl" if jax.process_index() == 0 else os.devnull, "a") as log:
+            print(json.dumps({name: x for name, x in self.row.items() if np.ndim(x) == 0}), file=log)
+        self.show(self.row)
+
+    def evaluate(self, state: TrainState) -> dict[str, float]:
+        episodes = self.args.eval_episodes
+        return evaluate(self.env, state.policy, episodes, self.args.seed, self.args.eval_greedy) if episodes else {}
+
+    def keep(self, state: Any, urgent: bool) -> None:
+        """Write a snapshot of the policy and a checkpoint, if they are due and the state is sound."""
+        done = self.progress.updates
+        quarter = 4 * done // num_updates(self.args) > 4 * (done - 1) // num_updates(self.args)
+        snapshot = done % self.args.snapshot_interval == 0 if self.args.snapshot_interval else quarter
+        saving = urgent or quarter or not self.has_work()
+        raise_faults(self.env.kernel_faults(state, wait=saving or snapshot), f"by update {done}")
+        if saving or snapshot:
+            self.read_report()
+        if snapshot:
+            write_arrays(self.dir / f"policies/{self.progress.global_step}.npz", state.policy)
+        if saving:
+            arrays = multihost_utils.process_allgather(self.storable(state), tiled=True)
+            write_arrays(self.dir / f"checkpoints/{done}.npz", arrays | {"progress": vars(self.progress)})
+            write_arrays(self.dir / "policies/latest.npz", state.policy)
+            for path in checkpoints(self.dir)[2:]:
+                path.unlink(missing_ok=True)
+
+    def ask(self, callback: Callable, state: TrainState) -> bool:
+        self.read_report()
+        try:  # with a copy, as the next update takes over the state's memory
+            answer = callback(self.row, jax.device_put(state, may_alias=False))
+        except BaseException:
+            self.keep(state, urgent=True)
+            raise
+        return getattr(answer, "dtype", type(answer)) == np.bool and bool(answer)
+
+    def finish(self, state: TrainState, watched: bool = False) -> dict[str, Any]:
+        if self.progress.updates < num_updates(self.args):
+            return vars(self.progress) | (self.evaluate(state) if watched else {})
+        for name in (self.progress.global_step, "latest"):
+            write_arrays(path := self.dir / f"policies/{name}.npz", state.policy)
+        result = vars(self.progress) | self.evaluate(state)
+        write_file(self.dir / "result.json", json.dumps(result, indent=2).encode())
+        self.track(lambda _: self.wandb.summary.update(result))
+        self.track(lambda _: self.wandb.log_artifact(path, f"policy-{self.wandb.id}", "model"))
+        shown = [f"{name} {x:.4g}" for name, x in result.items() if re.search("return$|/success|/score", name)]
+        say(", ".join([f"Trained for {result['global_step']:,} steps in {result['wall_time']:,.0f} s", *shown]))
+        return result
+
+    @contextlib.contextmanager
+    def dashboards(self) -> Iterator[None]:
+        writes = jax.process_index() == 0
+        self.tracks = self.args.track and writes
+        names = {"project": self.args.wandb_project_name, "entity": self.args.wandb_entity, "name": self.dir.name}
+        names |= {"id": self.config["run_id"], "dir": str(self.dir), "resume": "allow"}
+        self.wandb = self.track(lambda wandb: wandb.init(config=asdict(self.args), **names))
+        self.board = SummaryWriter(str(self.dir), purge_step=self.progress.global_step + 1, write_to_disk=writes)
+        style: dict = {"file": SCREEN, "leave": False, "mininterval": 0.1 if os.isatty(1) else 10}
+        self.bar = tqdm(total=num_updates(self.args), initial=self.progress.updates, **style)
+        with self.board, self.bar, contextlib.ExitStack() as stack:
+            stack.push(lambda failure, *_: self.track(lambda _: self.wandb.finish(int(bool(failure)))))
+            yield
+
+    def track(self, call: Callable) -> Any:
         try:
-            state, progress = load(env, path, state)
-        except UsageError as error:
-            say(f"Checkpoint {path.stem} is passed over. {str(error)[:400]}")
-            continue
-        any_process(0)  # so that all have read before anything moves
-        for damaged in paths[:index] if jax.process_index() == 0 else []:
-            damaged.rename(run_dir / f"damaged-checkpoint-{time.time():.0f}-{damaged.name}")
-        say(f"Resuming after update {progress.updates}" + (", with new episodes." if env.abilities.on_host else "."))
-        return state, progress
-    if paths:
-        raise RunError(f"no checkpoint in {run_dir} fits this script and can be read; --init-from takes the policy")
-    return state, Progress()
+            return self.tracks and call(import_module("wandb"))
+        except Exception as error:
+            say(f"Warning: W&B has failed, and the run goes on without it: {error!r}")
+            self.tracks = False
+            with contextlib.suppress(Exception, SystemExit):  # or it fails again at exit
+                import_module("wandb").teardown()
 
-
-def trim_log(run_dir: Path, progress: Progress) -> None:
-    """Drop the rows of metrics.jsonl that are newer than the checkpoint, or not whole."""
-    path = run_dir / "metrics.jsonl"
-    content = path.read_bytes() if path.exists() else b""
-    rows = re.finditer(rb'(\{"global_step": (\d+),.*\})\r?\n', content + b"\n")
-    kept = [row[1] + b"\n" for row in rows if int(row[2]) <= progress.global_step]
-    if len(kept) < progress.updates:
-        say(f"Warning: {path} has lost {progress.updates - len(kept)} of its rows.")
-        write_file(run_dir / f"damaged-metrics-{time.time():.0f}.jsonl", content)
-    write_file(path, b"".join(kept))
-
-
-def finished_result(args: Args, run_dir: Path) -> dict[str, Any] | None:
-    """What result.json holds, unless the budget has grown or a checkpoint must mend a file."""
-    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-        if checkpoints(run_dir):
-            read_arrays(run_dir / "policies" / "latest.npz")
-        result = json.loads((run_dir / "result.json").read_text())
-        return result if result["updates"] >= num_updates(args) else None
-    return None
-
-
-# ---- The training loop (repeated) ----
-
-
-class Report(NamedTuple):
-    metrics: Metrics
-    steps: Array
-    faults: dict[str, Array]
+    def show(self, row: Metrics) -> None:
+        arrays = {name: x[np.isfinite(x)] for name, x in row.items() if np.ndim(x)}
+        values = [Summary.Value(tag=name, simple_value=x) for name, x in row.items() if name not in arrays]
+        values += [Summary.Value(tag=name, histo=make_histogram(x, 64)) for name, x in arrays.items()]
+        self.board.file_writer.add_summary(Summary(value=values), row["global_step"])  # in one event
+        self.track(lambda wandb: self.wandb.log(row | jax.tree.map(wandb.Histogram, arrays), row["global_step"]))
+        if "charts/episodic_return" in row:
+            self.bar.set_postfix_str(f"return={row['charts/episodic_return']:.3g}, SPS={row['charts/SPS']:,.0f}", False)
+        self.bar.update()
 
 
 def compute_dtype(args: Args) -> str:
@@ -1506,63 +1312,81 @@ def compute_dtype(args: Args) -> str:
     return automatic if args.compute_dtype == "auto" else args.compute_dtype
 
 
-def set_up(args: Args) -> tuple[Args, Env]:
-    """Start JAX, make the environment and check the arguments."""
+def checked(args: Args) -> Args:
     for_json = lambda x: x.item() if hasattr(x, "item") else str(x) if isinstance(x, Path) else x
-    args = replace(args, **jax.tree.map(for_json, asdict(args)))
+    values = jax.tree.map(for_json, asdict(args))
     for name, hint in get_type_hints(Args, include_extras=True).items():
-        for low, high in (each.__metadata__ for each in (hint, *get_args(hint)) if hasattr(each, "__metadata__")):
-            valid = all(low <= x <= high for x in jax.tree.leaves(getattr(args, name)))
-            require(valid, f"{flag(name)} must be from {low:,} to {high:,}, not {getattr(args, name)}")
+        with blaming(f"{flag(name)} cannot be {(value := getattr(args, name))!r}"):
+            typeguard.check_type(values.get(name, value), dict if name == "env_kwargs" else hint)
+        for low, high in (x.__metadata__ for x in (hint, *get_args(hint)) if hasattr(x, "__metadata__")):
+            valid = all(low <= x <= high for x in jax.tree.leaves(value))
+            require(valid, f"{flag(name)} must be from {low:,} to {high:,}, not {value}")
+    require(not args.preset, "in Python, take a preset with replace(preset(ID), env_id=...)")
+    return replace(args, **values)
+
+
+def set_up(args: Args) -> tuple[Args, Env]:
+    """Start JAX, name the run's directory, make the environment and check the arguments."""
+    args = checked(args)
     if args.distributed and not jax.distributed.is_initialized():
         require(args.run_dir, "--distributed needs a --run-dir that every process can reach")
         jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM
         with blaming("outside SLURM, --distributed needs --coordinator-address, --num-processes and --process-id"):
             jax.distributed.initialize(args.coordinator_address, args.num_processes, args.process_id)
     if jax.config.values["jax_compilation_cache_dir"] is None:
-        caches = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"))
-        jax.config.update("jax_compilation_cache_dir", str(caches / "nnx-rl"))
-    trained = args.run_dir and has_trained(Path(args.run_dir).expanduser())
-    config: dict = read_config(args.run_dir or "") if trained else {"revision": REVISION}
+        caches = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+        jax.config.update("jax_compilation_cache_dir", f"{caches}/nnx-rl")
+
+    name = re.sub(r"[^\w.-]+", "-", f"{args.env_id}__{args.exp_name}").encode()[:150].decode(errors="ignore")
+    stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:6]}"
+    path = Path(args.run_dir or f"runs/{name}__{args.seed}__{stamp}").expanduser().resolve()
+    occupied = path.is_file() or (any(path.glob("[!.]*")) and not (path / "config.json").exists())
+    require(not occupied, f"--run-dir {path} holds other files and no run")
+    config: dict = read_config(path) if has_trained(path) else {"revision": REVISION, "fused": None}
+
     env = make_env(args.env_id, args.env_kwargs, config.get("revision", 1))
-    require(jax.device_count() == 1 or not env.abilities.on_host, f"{env.id} steps on the host, so it takes one device")
+    dtype = config.get("compute_dtype") if args.compute_dtype == "auto" else None
+    args = replace(args, env_id=env.id, run_dir=str(path), compute_dtype=dtype or compute_dtype(args))
     check(args, env)
-    rows = getattr(args, "num_envs", 0) or getattr(args, "pop_size", 1)
-    mode: str = args.fused_step
-    if trained and mode == "auto":  # it keeps the step that it had
-        mode = "keep" if config.get("fused", config["args"].get("fused_step") == "on") else "off"
-    accelerate(env, mode, math.ceil(rows / jax.device_count()))
-    return replace(args, env_id=env.id), env
+    saved = asdict(saved_args(path) if has_trained(path) else args)
+    fixed = {name: x for name, x in asdict(args).items() if name != BUDGET and not MAY_CHANGE.fullmatch(name)}
+    changed = [f"{flag(name)} {saved[name]} (not {x})" for name, x in fixed.items() if x != saved[name]]
+    require(not changed, f"the run in {path} has {', '.join(changed)}. Leave that out, or name a new --run-dir")
+
+    if not find_spec("fused_step"):
+        require(args.fused_step != "on", f"--fused-step on {NEEDS_PACKAGES}")
+        notice(f"The fused step {NEEDS_PACKAGES}.")
+        return args, env
+    rows = (getattr(args, "num_envs", 0) or getattr(args, "pop_size", 1)) // jax.device_count()
+    with blaming(f"--fused-step {args.fused_step} cannot be used"):
+        was_fused = config.get("fused", saved["fused_step"] == "on")
+        return args, import_module("fused_step").accelerate(env, args.fused_step, rows, say, path, was_fused)
 
 
-def reported_update(args: Args, env: Env, state: TrainState) -> tuple[TrainState, Report]:
-    """`update`, with the steps that it took and whatever must end the run."""
-    names = leaves_by_name(state).keys()
+def reported_update(args: Args, env: Env, state: TrainState) -> tuple[TrainState, Any]:
+    """`update`, with the tally of all devices and whatever must end the run."""
     state, metrics = update(args, env, state)
-    new = ", ".join(sorted(names ^ leaves_by_name(state).keys()))
-    require(not new, f"init and update must give the same state, but differ in {new}")
     nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, Tally | Stats))
     tally = next(node for node in nodes if isinstance(node, Tally))
-    steps, faults = over_devices(jax.lax.all_gather, (tally.steps, tally.all_faults()))
+    tally = over_devices(jax.lax.all_gather, tally._replace(episodes=tally.episodes.count[..., 0]))
+    faults = {f"an overflow in {name}": abs(x) > 1e30 for name, x in metrics.items() if name.endswith("_loss")}
     faults["NaN or infinity in the weights"] = not_finite(state.policy)
-    faults["NaN or infinity in the running statistics"] = not_finite([x for x in nodes if isinstance(x, Stats)])
-    faults |= {f"an overflow in {name}": abs(x) > 1e30 for name, x in metrics.items() if name.endswith("_loss")}
-    return state, Report(metrics, steps, faults)
+    faults["NaN or infinity in the statistics"] = not_finite([x for x in nodes if isinstance(x, Stats)])
+    metrics = {"charts/nan_episodes": tally.broken.sum()} | metrics
+    return state, (metrics, tally._replace(faults=tally.faults | faults))
 
 
 def build(args: Args, env: Env) -> tuple[Any, Any]:
     """Jitted `init` and `reported_update`. Devices split `state.actors`, and copy the rest."""
     mesh = jax.sharding.Mesh(jax.devices(), (AXIS,))
-    specs: Any = TrainState._make(jax.P(AXIS) if name == "actors" else jax.P() for name in TrainState._fields)
+    specs: Any = TrainState._make(jax.P(AXIS) if x == "actors" else jax.P() for x in TrainState._fields)
     layout = jax.tree.map(partial(jax.NamedSharding, mesh), specs)
 
-    def sharded(state: TrainState) -> tuple[TrainState, Report]:
-        # An empty array that enters shard_map crashes jax 0.11.2 on several devices. So those of the state go in
-        # padded, and the inner jit keeps the constants inside.
+    def sharded(state: TrainState) -> tuple[TrainState, Any]:
+        # In jax 0.11.2 an empty array cannot enter shard_map: it is padded, or kept inside by the jit.
         pad = lambda x: x if x.size else jnp.zeros(np.maximum(x.shape, 1), x.dtype)
         trim = lambda x, whole: x if whole.size else x[tuple(map(slice, whole.shape))]
         local = jax.jit(lambda padded: reported_update(args, env, jax.tree.map(trim, padded, state)))
-        # Environment libraries do not trace under check_vma. Without it, nothing is reduced unless we ask.
         mapped = jax.shard_map(local, mesh=mesh, in_specs=(specs,), out_specs=(specs, jax.P()), check_vma=False)
         return mapped(jax.tree.map(pad, state))
 
@@ -1571,256 +1395,94 @@ def build(args: Args, env: Env) -> tuple[Any, Any]:
     return jax.jit(partial(init, args, env), out_shardings=layout), jitted
 
 
-def compiled(jitted: Any, argument: Any) -> Any:
-    """Compile in a thread, so that signals are heard meanwhile. Refuse what cannot fit."""
-    program = ThreadPoolExecutor().submit(jitted.lower(argument).compile).result()
-    needs = program.memory_analysis()
-    need = needs.temp_size_in_bytes + max(needs.argument_size_in_bytes, needs.output_size_in_bytes)
-    host = {"bytes_limit": os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")}
-    limit = (jax.local_devices()[0].memory_stats() or host)["bytes_limit"]
-    require(need <= limit, f"these sizes need {need / 2**30:,.1f} GiB, and the device has {limit / 2**30:,.1f}")
-    return program
-
-
-def make_row(report: Report, progress: Progress) -> Metrics:
-    """Count an update into the progress, and give its row without the undefined metrics."""
-    metrics, steps, faults = jax.device_get(report)
-    progress.updates += 1
-    progress.global_step += int(steps.sum(dtype=np.int64))
-    where = f"at update {progress.updates}, step {progress.global_step}"
-    raise_faults(faults, f"{where}. Earlier checkpoints are kept")
-    values = {name: float(np.sum(x)) if np.size(x) == 1 else np.float64(x) for name, x in metrics.items()}
-    defined = {name: x for name, x in values.items() if np.isfinite(x).any()}
-    return {"global_step": progress.global_step} | defined
-
-
-class Run(contextlib.AbstractContextManager):
-    """A run's progress, and its logs: metrics.jsonl, TensorBoard, W&B and the screen."""
-
-    def __init__(self, args: Args, run_dir: Path, progress: Progress):
-        writes = jax.process_index() == 0
-        trim_log(run_dir, progress)
-        self.file = open(run_dir / "metrics.jsonl" if writes else os.devnull, "ab", buffering=0)  # noqa: SIM115
-        self.board = SummaryWriter(str(run_dir), purge_step=progress.global_step + 1, write_to_disk=writes)
-        self.wandb: Any = None
-        if args.track and writes:
-            names = {"project": args.wandb_project_name, "entity": args.wandb_entity, "name": run_dir.name}
-            names["id"] = read_config(run_dir).get("run_id")
-            with self.tracking():
-                self.wandb = import_module("wandb").init(resume="allow", config=asdict(args), dir=run_dir, **names)
-        pause = 0.1 if os.isatty(1) else 10
-        self.bar = tqdm(total=num_updates(args), initial=progress.updates, file=Screen, mininterval=pause)
-        self.progress = progress
-        self.started = time.monotonic() - progress.wall_time
-
-    @contextlib.contextmanager
-    def tracking(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            say(f"Warning: W&B has failed, and the run goes on without it: {error!r}")
-            self.wandb = None
-            with contextlib.suppress(Exception, SystemExit):  # or it fails again at exit
-                import_module("wandb").teardown()
-
-    def record(self, report: Report) -> Metrics:
-        row = make_row(report, self.progress)
-        self.progress.wall_time = time.monotonic() - self.started
-        row["charts/SPS"] = self.progress.global_step / self.progress.wall_time
-        arrays = {name: x[np.isfinite(x)] for name, x in row.items() if isinstance(x, np.ndarray)}
-        numbers = {name: x for name, x in row.items() if name not in arrays}
-        self.file.write(json.dumps(numbers).encode() + b"\n")
-        # One event for the row takes a tenth of the time of an add_scalar for each metric.
-        values = [Summary.Value(tag=name, simple_value=x) for name, x in numbers.items()]
-        values += [Summary.Value(tag=name, histo=make_histogram(x, bins=64)) for name, x in arrays.items()]
-        self.board.file_writer.add_summary(Summary(value=values), row["global_step"])
-        if self.wandb:
-            with self.tracking():
-                histograms = {name: import_module("wandb").Histogram(x) for name, x in arrays.items()}
-                self.wandb.log(numbers | histograms, step=row["global_step"])
-        if "charts/episodic_return" in row:
-            shown = {"return": row["charts/episodic_return"], "SPS": f"{row['charts/SPS']:,.0f}"}
-            self.bar.set_postfix(shown, refresh=False)
-        self.bar.update()
-        return row
-
-    def __exit__(self, failure: Any, *_: Any) -> None:
-        for output in (self.file, self.board, self.bar):
-            output.close()
-        if self.wandb:
-            with self.tracking():
-                self.wandb.finish(exit_code=int(failure is not None))
-
-
 @contextlib.contextmanager
 def on_signals(handle: Callable[[int], Any]) -> Iterator[None]:
-    """Hear the signals that ask for a stop, instead of dying of them."""
     with contextlib.ExitStack() as stack:
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP):
             under_nohup = number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN
             if threading.current_thread() is threading.main_thread() and not under_nohup:
-                before = signal.signal(number, lambda number, _: handle(number))
-                stack.callback(signal.signal, number, before)
+                stack.callback(signal.signal, number, signal.signal(number, lambda x, _: handle(x)))
         yield
 
 
+def run_updates(run: Any, step: Callable, state: Any, callback: Callable | None = None) -> Any:
+    """The training loop, of one run or of a sweep's many."""
+    signals = [0]
+    caught = enough = 0
+    saved_at = time.monotonic()
+    with on_signals(signals.append):
+        while run.has_work() and not caught and not enough:
+            state, report = step(state)
+            run.record(report, state)
+            enough = run.ask(callback, state) if callback else 0
+            overdue = time.monotonic() - saved_at >= 60 * run.args.checkpoint_minutes
+            wishes = multihost_utils.process_allgather(np.array([overdue, max(signals), enough], "int32"))
+            overdue, caught, enough = wishes.max(0).tolist()  # so that all processes decide alike
+            run.keep(state, urgent=overdue or caught or enough)
+            saved_at = time.monotonic() if overdue else saved_at
+    if caught or run.progress.updates < num_updates(run.args):
+        say(f"Saved after update {run.progress.updates}. To carry on, pass --run-dir {shlex.quote(str(run.dir))}")
+    if caught:
+        raise SystemExit(128 + caught)
+    return state
+
+
 def train(args: Args, callback: Callable[[Metrics, TrainState], Any] | None = None) -> dict[str, Any]:
-    """Train, resume or extend a run, and return its result. An early stop writes none.
-
-    `callback(row, state)` is called after each update. If it returns True, the run is saved, evaluated and stopped.
-    """
+    """Train, resume or extend a run. `callback(row, state)` may return True to stop it early."""
     args, env = set_up(args)
-    run_dir = find_run_dir(args)
-    if result := finished_result(args, run_dir):
-        say(f"The run in {run_dir} is finished. A larger {flag(BUDGET)} extends it.")
+    run = import_module("nnx_rl.upkeep").careful(Run)(args, env) if find_spec("nnx_rl") else Run(args, env)
+    if result := run.result():
+        say(f"The run in {run.dir} is finished. A larger {flag(BUDGET)} extends it.")
         return result
-    swept = any(run_dir.glob("seed-*")) or (has_trained(run_dir) and "sweep" in read_config(run_dir))
-    require(not swept, f"{run_dir} is a sweep's: resume it with benchmark/sweep.py, or --init-from a seed's policy")
-    latest = run_dir / "policies" / "latest.npz"
-    require(checkpoints(run_dir) or not latest.exists(), f"{run_dir} has no checkpoint; --init-from its policy")
-    jitted_init, jitted_update = build(args, env)
-    key = jax.random.key(args.seed)
-    first_policy = None
-    if args.init_from and not checkpoints(run_dir):
-        first_policy = read_policy(args.init_from, jitted_init.eval_shape(key).policy)
-    total = num_updates(args)
-    stop = total if args.stop_after_updates is None else min(total, args.stop_after_updates)
-    play_episodes = partial(evaluate, env, episodes=args.eval_episodes, seed=args.seed, greedy=args.eval_greedy)
-
-    with locked(run_dir), contextlib.ExitStack() as stack:
-        if env.abilities.on_host:
-            stack.callback(env.source[0].close)
-
-        # Compile, and find the state to go on from. Only then does the directory change.
-        changes = [f"{x}={getattr(args, x)}" for x in differences(args, preset(args.env_id))]
-        say(", ".join([f"{args.exp_name} on {env.id}", *changes]))
-        say(f"Run directory: {run_dir}")
-        say(f"Compiling for {jax.device_count()} x {jax.devices()[0].device_kind}; the first time is slow...")
-        state = compiled(jitted_init, key)(key)
-        if first_policy:
-            state = state._replace(policy=jax.device_put(first_policy, state.key.sharding))
-        state, progress = restore(env, run_dir, state)
-        step = compiled(jitted_update, state)
-        any_process(0)  # so that all have looked at the directory before it changes
-        describe_run(args, run_dir, fused=bool(env.replace_rows))
-        (run_dir / "result.json").unlink(missing_ok=True)
-        if progress.updates:  # a kill may have come between the checkpoint and the policy
-            write_arrays(latest, state.policy)
-        run = stack.enter_context(Run(args, run_dir, progress))
-
-        # Train. A report is read one update late, so that the device never waits for the host.
-        unread: list[Report] = []
-        signals = [0]
-        enough = 0
-        saved_at = time.monotonic()
-        with on_signals(signals.append), run.bar:
-            for done in range(progress.updates + 1, stop + 1):
-                state, report = step(state)
-                if unread:
-                    run.record(unread.pop())
-                if args.eval_episodes and args.eval_interval and done % args.eval_interval == 0:
-                    make_row(report, replace(progress))  # waits, and names any fault first
-                    paused_at = time.monotonic()
-                    report.metrics.update(play_episodes(state.policy))
-                    run.started += time.monotonic() - paused_at
-                unread.append(report)
-                if callback:  # it gets a copy, as the next update takes over the state's memory
-                    enough = bool(callback(run.record(unread.pop()), jax.device_put(state, may_alias=False)))
-                minutes = (time.monotonic() - saved_at) / 60
-                overdue, caught, enough = any_process(minutes >= args.checkpoint_minutes, max(signals), enough)
-                quarter = 4 * done // total > 4 * (done - 1) // total
-                snapshot = done % args.snapshot_interval == 0 if args.snapshot_interval else quarter
-                saving = overdue or caught or enough or quarter or done == stop
-                if unread and (saving or snapshot):
-                    run.record(unread.pop())  # now, so that a state with a NaN is never saved
-                if snapshot:
-                    write_arrays(latest.with_stem(str(progress.global_step)), state.policy)
-                if saving:
-                    save(env, run_dir, state, progress)
-                    saved_at = time.monotonic()
-                if caught or enough:
-                    break
-
-        (caught,) = any_process(max(signals))
-        if caught or progress.updates < total:
-            say(f"Saved after update {progress.updates}. To carry on, pass --run-dir {shlex.quote(str(run_dir))}")
-            if caught:
-                raise SystemExit(128 + caught)
-            return asdict(progress) | (play_episodes(state.policy) if enough and args.eval_episodes else {})
-
-        # The budget is used. Evaluate, and write the result.
-        result = asdict(progress)
-        say(f"Trained for {progress.global_step:,} steps in {tqdm.format_interval(progress.wall_time)}.")
-        if args.eval_episodes:
-            result |= play_episodes(state.policy)
-            figures = "return {eval/episodic_return:.4g} (spread {eval/episodic_return_std:.3g})"
-            figures += ", success {eval/success_rate:.1%}" if "eval/success_rate" in result else ""
-            figures += ", score {eval/score:.1f}%" if "eval/score" in result else ""
-            say(f"Over {args.eval_episodes} episodes: {figures.format_map(result)}.")
-        write_file(run_dir / "result.json", json.dumps(result, indent=2).encode())
-        if run.wandb:
-            with run.tracking():
-                run.wandb.summary.update(result)
-                run.wandb.log_artifact(latest, f"policy-{run.wandb.id}", "model")
-        return result
-
-
-# ---- The command line (repeated) ----
+    try:
+        with run.lock():
+            say(f"Compiling {args.exp_name} on {env.id} for {run.dir}; the first time is slow...")
+            jitted_init, jitted_update = build(args, env)
+            key = jax.random.key(args.seed)
+            state = run.restore(run.compiled(jitted_init, key)(key), checkpoints(run.dir))
+            step = run.compiled(jitted_update, state)
+            run.begin()
+            with run.dashboards():
+                return run.finish(run_updates(run, step, state, callback), watched=bool(callback))
+    except RunError:
+        if args.fused_step == "on" or not env.kernel_faults(None, wait=True):
+            raise
+    return train(replace(args, fused_step="off"), callback)  # from the last checkpoint
 
 
 def with_flags(args: Args, flags: str) -> Args:
     args, unknown = tyro.cli(Args, args=flags.split(), default=args, return_unknown_args=True)
-    require(not unknown, f"the preset of {args.env_id} sets {' '.join(unknown)}, which Args lacks. Edit PRESETS")
+    require(not unknown, f"the preset of {args.env_id} sets {' '.join(unknown)}, which Args lacks")
     return args
 
 
 def tuned_flags(env_id: str) -> str:
-    """Those of every row of PRESETS whose pattern matches."""
-    name = plain(env_id).removeprefix("gymnasium/")
-    rows = [flags for pattern, flags in PRESETS.items() if fnmatch(name, plain(pattern))]
-    return "" if ":" in env_id else " ".join(rows)
+    plain = lambda name: re.sub("[-_]", "", name.lower()).removeprefix("gymnasium/")
+    return " ".join(flags for ids, flags in PRESETS.items() if ":" not in env_id and fnmatch(plain(env_id), plain(ids)))
 
 
 def parse_args(argv: list[str] | None = None) -> Args:
     """The command line, on top of the run that it names or else the preset that it selects."""
-    words: list[str] = []
-    pairs: list[str] = []  # of every --env-kwargs, as KEY VALUE or KEY=VALUE
-    into = words
-    for word in sys.argv[1:] if argv is None else argv:
-        if word.startswith("--") or word == "-h":
-            into = pairs if plain(word) == "envkwargs" else words
-        if word not in ("--env-kwargs", "--env_kwargs"):
-            into += word.split("=", 1) if into is pairs and len(pairs) % 2 == 0 else [word]
-    words += ["--env-kwargs", *pairs] if pairs else []
+    words = sys.argv[1:] if argv is None else argv
+    words = import_module("nnx_rl.flags").tidied(words, Args) if find_spec("nnx_rl") else words
     peek: Callable = partial(tyro.cli, add_help=False, return_unknown_args=True)
-    typed, unknown = peek(Args, args=words)
-    if unknown and not {"-h", "--help"} & set(words):
-        before = words[words.index(unknown[0]) - 1].removeprefix("--").removeprefix("no-")
-        require(
-            plain(unknown[0]) not in ("true", "false"), f"a switch takes no value: write --{before} or --no-{before}"
-        )
-        nearest = ", ".join(difflib.get_close_matches(unknown[0], map(flag, asdict(typed)), cutoff=0))
-        raise UsageError(f"{unknown[0]} is not a flag. The nearest are: {nearest}. For CleanRL's, see docs/cleanrl.md")
+    typed, _ = peek(Args, args=words)
     run_dir = Path(typed.run_dir or os.devnull).expanduser()
-    named_alone = sum(word.startswith("--") for word in words) == 1
-    if has_trained(run_dir) or (named_alone and (run_dir / "config.json").is_file()):
-        per_start = {name: getattr(Args, name) for name in PER_START}  # a resume inherits none
-        defaults = replace(saved_args(run_dir), **per_start)
+    if has_trained(run_dir) or (len(words) <= 2 and (run_dir / "config.json").is_file()):
+        defaults = replace(saved_args(run_dir), **{x: getattr(Args, x) for x in PER_START.split("|")})
     else:
-        family = getattr(typed, "preset", None)
-        require(not family or tuned_flags(family), f"--preset {family} matches none of: {', '.join(PRESETS)}")
-        defaults, _ = peek(preset, args=[*words, "--env-id", family or typed.env_id])
+        require(not typed.preset or tuned_flags(typed.preset), f"--preset matches none of: {', '.join(PRESETS)}")
+        defaults, _ = peek(preset, args=[*words, "--env-id", typed.preset or typed.env_id])
     args = tyro.cli(Args, args=words, default=replace(defaults, env_kwargs={}))
-    return replace(args, env_kwargs=defaults.env_kwargs | args.env_kwargs)
-
-
-def leave(number: int) -> None:
-    with contextlib.suppress(OSError):
-        os.write(2, f"Stopped by {signal.Signals(number).name}, with nothing to save.\n".encode())
-    os._exit(128 + number)  # without waiting for the compiler
+    return replace(args, env_kwargs=defaults.env_kwargs | args.env_kwargs, preset=None)
 
 
 def main(argv: list[str] | None = None) -> None:
+    def leave(number: int) -> None:
+        with contextlib.suppress(OSError):
+            os.write(2, f"Stopped by {signal.Signals(number).name}, with nothing to save.\n".encode())
+        os._exit(128 + number)  # without waiting for the compiler
+
     try:
         with on_signals(leave):
             train(parse_args(argv))

@@ -1,6 +1,7 @@
 """What --fused-step auto, on and off come to on this machine."""
 
 import contextlib
+import copy
 import json
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -124,8 +125,19 @@ def select_varied(env: Any, plain: Selection, mode: str, rows: int | None, param
     )
 
 
-def accelerate(env: Any, mode: str, rows: int | None, say: Callable[[str], None]) -> None:
-    """Put the kernels that `select` chooses in the place of an environment's own methods, and say what came of it."""
+def accelerate(
+    env: Any, mode: str, rows: int | None, say: Callable[[str], None], folder: Any = None, was_fused: bool | None = None
+) -> Any:
+    """An environment with the kernels that `select` chooses in the place of this one's methods."""
+    if mode == "auto" and was_fused is not None:
+        mode = "keep" if was_fused else "off"
+    env = copy.copy(env)
+    env.restart = partial(env.restart_if, True)
+    env.random_action = lambda key: (
+        jax.random.randint(key, env.no_action.shape, 0, np.array(env.choices))
+        if env.choices
+        else jax.random.uniform(key, env.no_action.shape, minval=-1)
+    )
     restart = None if env.abilities.steps_per_world else env.restart  # a pool's worlds are made in one batch
     plain = Selection(env.advance, step_if=env.advance_if, restart_if=env.restart_if)
     chosen = select(mode, env.advance, env.start, env.random_action, rows, restart)
@@ -150,10 +162,12 @@ def accelerate(env: Any, mode: str, rows: int | None, say: Callable[[str], None]
         return varied(tuple((name, jax.ShapeDtypeStruct(x.shape, x.dtype)) for name, x in sorted(envs.params.items())))
 
     env.advance = chosen.step
-    env.replace_rows = chosen.replace_rows
+    env.replace_rows = chosen.replace_rows or env.replace_rows
+    env.fused = bool(chosen.step_if)
     if chosen.step_if:
         env.advance = lambda key, envs, action: kernels(envs).step(key, envs, action)
         env.advance_if = lambda wanted, key, envs, action: kernels(envs).step_if(wanted, key, envs, action)
         env.restart_if = lambda done, key, envs: kernels(envs).restart_if(done, key, envs)
     if chosen.note:
         say(chosen.note)
+    return env

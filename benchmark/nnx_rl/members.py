@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from nnx_rl.seeds import stacked
+from nnx_rl.seeds import seed_class, stacked
 
 Numbers = dict[str, Any]  # arguments that the program takes as inputs, by name
 
@@ -37,6 +37,7 @@ class Program:
         self.args = args
         self.env = env
         self.inputs = inputs
+        self.run = seed_class(script)(args, env)
         self.init = jax.jit(lambda given: script.init(replace(args, **given[0]), env, given[1]))
         self.update = jax.jit(lambda state, numbers: script.reported_update(replace(args, **numbers), env, state))
         self.compiled_init: Any = None
@@ -60,7 +61,7 @@ class Program:
     def initial_state(self, args: Any) -> Any:
         """One member's: under vmap, the QR of an orthogonal initialiser can hang on a CPU."""
         given = self.numbers(args), jax.random.key(args.seed)
-        self.compiled_init = self.compiled_init or self.script.compiled(self.init, given)
+        self.compiled_init = self.compiled_init or self.run.compiled(self.init, given)
         return self.compiled_init(given)
 
     def step(self, members: list[Any], states: Any) -> Any:
@@ -74,7 +75,7 @@ class Program:
         if len(members) not in self.steps:
             options = self.script.XLA_OPTIONS.get(jax.default_backend())
             jitted = jax.jit(update_all, donate_argnums=0, compiler_options=options)
-            self.steps[len(members)] = self.script.compiled(jitted, (states, numbers))
+            self.steps[len(members)] = self.run.compiled(jitted, (states, numbers))
 
         def step(states: Any) -> tuple[Any, Any]:
             nonlocal numbers  # they are donated with the states, so they come back with them

@@ -1,36 +1,20 @@
-"""The training loop of a sweep: many seeds in one batch, each with its own log."""
+"""Many seeds in one batch, as one run to a script's training loop. Each has a `Run` of its own."""
 
 import contextlib
-import json
+import copy
+import io
 import math
-import shlex
 import statistics
-import time
-from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass
+from functools import cache
 from pathlib import Path
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from nnx_rl.runs import FAILURE
-
-
-@dataclass
-class Seed:
-    number: int
-    run_dir: Path
-    progress: Any
-    last_return: float = math.nan
-
-    @property
-    def failed(self) -> bool:
-        return (self.run_dir / FAILURE).exists()
-
-    def fail(self, error: Exception) -> None:
-        (self.run_dir / FAILURE).write_text(f"{error}\n")
+from nnx_rl.upkeep import careful
 
 
 def one(tree: Any, index: int) -> Any:
@@ -45,84 +29,103 @@ def seed_dirs(root: Path) -> dict[int, Path]:
     return dict(sorted((int(path.name[5:]), path) for path in root.glob("seed-*") if path.name[5:].isdigit()))
 
 
-def top_of(seed: Seed) -> Path:
-    """The sweep's --run-dir, which in a grid holds a folder FLAG=VALUE for each setting."""
-    setting = seed.run_dir.parent
-    return setting.parent if "=" in setting.name else setting
+class Row(NamedTuple):
+    """One seed's state, which is cut out of the batch only if it is written."""
+
+    states: Any
+    number: int
+
+    @property
+    def policy(self) -> Any:
+        return one(self.states.policy, self.number)
 
 
-def record(script: Any, seed: Seed, report: Any, seconds: float) -> None:
-    """Log one seed's update, or mark the seed as failed."""
-    try:
-        row = script.make_row(report, seed.progress)
-    except script.RunError as error:
-        script.say(f"Seed {seed.number} has failed: {error}")
-        return seed.fail(error)
-    seed.progress.wall_time += seconds
-    seed.last_return = row.get("charts/episodic_return", seed.last_return)
-    row["charts/SPS"] = seed.progress.global_step / seed.progress.wall_time
-    with (seed.run_dir / "metrics.jsonl").open("a") as log:
-        log.write(json.dumps({name: x for name, x in row.items() if np.ndim(x) == 0}) + "\n")
+@cache
+def seed_class(script: Any) -> Any:
+    class Seed(careful(script.Run)):  # type: ignore[misc]
+        """A run without dashboards."""
+
+        tracks = False
+        last_return = math.nan
+        policy: Any = None  # once it has no work left
+
+        @property
+        def failed(self) -> bool:
+            return (self.dir / FAILURE).exists()
+
+        def storable(self, state: Any) -> dict[str, Any]:
+            return super().storable(one(*state) if isinstance(state, Row) else state)
+
+        def show(self, row: dict[str, Any]) -> None:
+            self.last_return = row.get("charts/episodic_return", self.last_return)
+
+    return Seed
 
 
-def progress_line(seeds: list[Seed], total: int) -> str:
-    returns = [seed.last_return for seed in seeds if math.isfinite(seed.last_return)]
-    shown = f"{statistics.fmean(returns):.4g} ({min(returns):.4g} to {max(returns):.4g})" if returns else "none yet"
-    rate = sum(seed.progress.global_step / seed.progress.wall_time for seed in seeds)
-    done = min(seed.progress.updates for seed in seeds)
-    return f"update {done}/{total}: return {shown}, {rate:,.0f} steps/s over {len(seeds)} seeds"
+class Batch:
+    """The seeds step together. One that is done or has failed is ignored from then on."""
 
+    def __init__(self, script: Any, env: Any, seeds: list[Any]):
+        self.script = script
+        self.env = env
+        self.seeds = seeds
+        self.active = {row: seed for row, seed in enumerate(seeds) if seed.has_work()}
+        self.args = seeds[0].args
+        setting = seeds[0].dir.parent
+        self.dir = setting.parent if "=" in setting.name else setting  # a grid has a folder FLAG=VALUE for each
 
-@contextlib.contextmanager
-def heard_signals(script: Any) -> Iterator[list[int]]:
-    signals: list[int] = []
-    with script.caught_signals() if script.FORMAT_VERSION == 1 else script.on_signals(signals.append) as own:
-        yield signals if own is None else own
+        shared = copy.copy(env)  # the guard is shown the batch's states, and a seed only waits for its verdict
+        shared.kernel_faults = lambda _, wait: env.kernel_faults(None, True) if wait else {}
+        for seed in seeds:
+            seed.env = shared
 
+    @property
+    def progress(self) -> Any:
+        sound = [seed.progress.updates for seed in self.seeds if not seed.failed]
+        return SimpleNamespace(updates=min(sound, default=self.script.num_updates(self.args)))
 
-def train_seeds(script: Any, args: Any, step: Callable, states: Any, seeds: list[Seed], save: Callable) -> None:
-    """Step all seeds together. One that is done or has failed is ignored from then on.
+    def has_work(self) -> bool:
+        return bool(self.active)
 
-    `save(states, seeds)` gets the seeds that are due, by their rows.
-    """
-    total = script.num_updates(args)
-    stop = total if args.stop_after_updates is None else min(total, args.stop_after_updates)
-    active = {index: seed for index, seed in enumerate(seeds) if seed.progress.updates < stop and not seed.failed}
-    interval = getattr(args, "snapshot_interval", 0)
-    saved_at = recorded_at = time.monotonic()
-    with heard_signals(script) as signals:
-        while active:
-            states, report = step(states)
-            report = jax.device_get(report)
-            now = time.monotonic()
-            leaving = bool(signals)
-            overdue = now - saved_at >= 60 * args.checkpoint_minutes
-            for index, seed in active.items():
-                record(script, seed, one(report, index), now - recorded_at)
-            active = {index: seed for index, seed in active.items() if not seed.failed}
-            for index, seed in active.items():
-                if interval and seed.progress.updates % interval == 0:
-                    path = seed.run_dir / "policies" / f"{seed.progress.global_step}.npz"
-                    script.write_arrays(path, one(states.policy, index))
-            due = {index: seed for index, seed in active.items() if overdue or leaving or seed.progress.updates == stop}
-            if due:
-                save(states, due)
-            saved_at = time.monotonic() if overdue else saved_at
-            recorded_at = now
-            done = min((seed.progress.updates for seed in active.values()), default=0)
-            if active and (done == stop or done % math.ceil(total / 10) == 0):
-                script.say(progress_line(list(active.values()), total))
-            active = {index: seed for index, seed in active.items() if seed.progress.updates < stop and not leaving}
-    if signals:
-        script.say(f"Saved. To carry on, repeat the command with --run-dir {shlex.quote(str(top_of(seeds[0])))}")
-        raise SystemExit(128 + max(signals))
+    def fail(self, seed: Any, error: Exception) -> None:
+        self.script.raise_faults(self.env.kernel_faults(None, True), f"in seed {seed.args.seed}")
+        self.script.say(f"{seed.dir.relative_to(self.dir)} has failed: {error}")
+        (seed.dir / FAILURE).write_text(f"{error}\n")
 
+    def record(self, reports: Any, states: Any) -> None:
+        reports = jax.device_get(reports)
+        for row, seed in list(self.active.items()):
+            try:
+                seed.record(one(reports, row), None)
+                seed.read_report()
+            except self.script.RunError as error:
+                self.fail(self.active.pop(row), error)
 
-def write_result(script: Any, args: Any, env: Any, seed: Seed, policy: Any) -> None:
-    result = asdict(seed.progress)
-    try:
-        if args.eval_episodes:
-            result |= script.evaluate(env, policy, args.eval_episodes, seed.number, args.eval_greedy)
-    except script.RunError as error:
-        return seed.fail(error)
-    script.write_file(seed.run_dir / "result.json", json.dumps(result, indent=2).encode())
+    def keep(self, states: Any, urgent: bool) -> None:
+        self.script.raise_faults(self.env.kernel_faults(states, False), "in the sweep")
+        self.say_progress()
+        for row, seed in list(self.active.items()):
+            seed.keep(Row(states, row), urgent)
+            if not seed.has_work():
+                self.active.pop(row).policy = jax.device_get(Row(states, row).policy)
+
+    def say_progress(self) -> None:
+        seeds = list(self.active.values())
+        total = self.script.num_updates(self.args)
+        done = min((seed.progress.updates for seed in seeds), default=0)
+        if not seeds or (done % math.ceil(total / 10) and any(seed.has_work() for seed in seeds)):
+            return
+        returns = [seed.last_return for seed in seeds if math.isfinite(seed.last_return)]
+        shown = f"{statistics.fmean(returns):.4g} ({min(returns):.4g} to {max(returns):.4g})" if returns else "none yet"
+        rate = sum(seed.row["charts/SPS"] for seed in seeds)
+        self.script.say(f"update {done}/{total}: return {shown}, {rate:,.0f} steps/s over {len(seeds)} seeds")
+
+    def finish(self) -> None:
+        """Evaluate the seeds that have used their budget, and write their results."""
+        for seed in self.seeds:
+            try:
+                with contextlib.redirect_stdout(io.StringIO()):  # the sweep sums them up in a table
+                    if not seed.failed:
+                        seed.finish(SimpleNamespace(policy=seed.policy))
+            except self.script.RunError as error:
+                self.fail(seed, error)

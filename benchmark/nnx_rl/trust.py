@@ -1,6 +1,7 @@
 """Whether opening a run would run a stranger's code: its script.py, or the factory that its config.json names."""
 
 import ast
+import contextlib
 import hashlib
 import os
 from importlib.machinery import PathFinder
@@ -20,10 +21,20 @@ OUR_FACTORIES = {  # by the id that a run stores: the module that has it
 HELP = "run the run's script and factory even if they are not known on this machine"
 
 
-def trained_here(content: bytes) -> bool:
-    """A script leaves this mark whenever it trains."""
+def mark_of(content: bytes) -> Path:
     caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return (caches / "nnx-rl" / "trusted" / hashlib.sha256(content).hexdigest()).exists()
+    return caches / "nnx-rl" / "trusted" / hashlib.sha256(content).hexdigest()
+
+
+def mark_as_trained_here(content: bytes) -> None:
+    """A script does this whenever it trains, for its own text and for its --env-id."""
+    with contextlib.suppress(OSError):  # a home that cannot be written does not stop a run
+        mark_of(content).parent.mkdir(parents=True, exist_ok=True)
+        mark_of(content).touch()
+
+
+def trained_here(content: bytes) -> bool:
+    return mark_of(content).exists()
 
 
 def is_installed(source: bytes) -> bool:

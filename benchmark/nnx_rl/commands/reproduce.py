@@ -29,6 +29,7 @@ from nnx_rl.records import record, table, verdict, write_page
 from nnx_rl.runs import Run, read_run
 from nnx_rl.scripts import load_script
 from nnx_rl.suites import RETURN, SUITES, Task
+from nnx_rl.upkeep import differences
 from nnx_rl.versions import version, versions_of
 
 CURVE_POINTS = 20
@@ -71,7 +72,7 @@ def is_stale(task: Task, runs: Path, run_dir: Path) -> bool:
         return True
     saved = script.saved_args(run_dir)
     wanted = script.parse_args(["--env-id", task.env_id, *task.flags.split()])
-    return bool(script.differences(saved, replace(wanted, seed=saved.seed, env_id=saved.env_id)))
+    return bool(differences(script, saved, replace(wanted, seed=saved.seed, env_id=saved.env_id)))
 
 
 def finished_runs(task: Task, runs: Path, seeds: int) -> list[Run] | None:

@@ -1,4 +1,4 @@
-"""What earlier releases wrote. This folder is also installed as a package, for the scripts to call."""
+"""What earlier releases wrote."""
 
 from .checkpoints import read_checkpoint
 
