@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 import test_fused_rules as rules
 from fused_step import build, kernel
-from fused_step.cache import fingerprint
+from fused_step.cache import cached, fingerprint
 from helpers import finish, launch
 
 needs = lambda *programs: pytest.mark.skipif(not all(map(shutil.which, programs)), reason=f"needs {programs}")
@@ -141,7 +141,7 @@ def test_it_cross_compiles_for_aarch64_and_is_right_there():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", [rules.floats, rules.long_axes, rules.long_loops])
+@pytest.mark.parametrize("case", [rules.floats, rules.long_axes, rules.long_loops, rules.large_constants])
 def test_nvrtc_compiles_the_rules(case):
     pytest.importorskip("nvidia")
     function, *batches = case(np.random.default_rng(0))
@@ -163,3 +163,22 @@ def test_the_ptx_has_nothing_newer_than_the_version_that_it_claims(one_script):
         kernel.lower(env.advance, "cuda", (key, jax.eval_shape(env.start, key), env.no_action), {}).source.text
     )
     assert ".version 8.0" in ptx and "used_bytes_mask" not in ptx
+
+
+@pytest.mark.parametrize("option", ["-ffast-math", "-Ofast", "-fno-signed-zeros", "-ffinite-math-only"])
+def test_options_that_change_arithmetic_are_refused_even_in_a_wrapper(monkeypatch, option):
+    monkeypatch.setenv("CXX", f"c++ {option}")
+    with pytest.raises(RuntimeError, match=f"lets the compiler change arithmetic .{option}"):
+        build.library("int x;")
+    wrapper = Path(f"cxx{option}").absolute()
+    wrapper.write_text(f'#!/bin/sh\nexec c++ "$@" {option}\n')
+    wrapper.chmod(0o755)
+    monkeypatch.setenv("CXX", str(wrapper))
+    with pytest.raises(RuntimeError, match="lets the compiler change arithmetic"):
+        build.library("int x;")
+
+
+def test_an_empty_cache_variable_is_as_good_as_none(monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", "")
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    assert cached("a file", ".txt", Path.touch).parent == tmp_path / "home/.cache/nnx-rl/fused-step"

@@ -45,7 +45,7 @@ def assert_same(function, *batches, target="vectors"):
 
 
 def floats(random):
-    names = {*FROM_LIBM, "round"} - {"atan2", "pow", "rint", "tan", "sin", "cos", "exp2"}
+    names = {*FROM_LIBM, "round"} - {"atan2", "tan", "sin", "cos"}
     names |= {"abs", "sign", "neg", "is_finite", "rsqrt", "logistic", "square", "erf_inv"}
     pairs = ["add", "sub", "mul", "div", "rem", "max", "min", "atan2", "pow", "eq", "ne", "lt", "le", "gt", "ge"]
 
@@ -242,16 +242,64 @@ def linear_algebra(random):
 
 def wrappers(random):
     def function(x):
-        through = [jax.checkpoint(jnp.sin), jax.grad(lambda y: (y * y).sum())]
+        through = [
+            jax.checkpoint(jnp.sin),
+            jax.grad(lambda y: (y * y).sum()),
+            jax.custom_batching.sequential_vmap(jnp.cos),
+        ]
         chosen = lax.platform_dependent(x, cuda=jnp.sin, cpu=jnp.cos, default=jnp.tanh)
         return [f(x) for f in through], chosen, jax.device_put(x), checkpoint_name(x, "x")
 
     return function, random.normal(size=(ROWS, 3)).astype("float32")
 
 
+def distributions(random):
+    def function(key, rate, alpha):
+        r = jax.random
+        out = [r.poisson(key, rate), r.gamma(key, alpha), r.beta(key, alpha[0], 2.0), r.dirichlet(key, alpha)]
+        return out, r.truncated_normal(key, 0.0, alpha[0], (3,)), lax.lgamma(rate - 3.25)
+
+    keys = jax.random.split(jax.random.key(random.integers(100)), ROWS)
+    return function, keys, *(random.uniform(0.1, most, (ROWS, 3)).astype("float32") for most in (30, 3))
+
+
+def halves(random):
+    def function(h, g, x, y):
+        steps = [jnp.nextafter(a, b) for a, b in ((h, g), (x, y), (x, jnp.inf))]
+        bits = [jnp.where(jnp.isnan(z), 0, z).view(f"int{8 * z.itemsize}") for z in (h, -h, *steps)]
+        small = jnp.round(jnp.nan_to_num(g).clip(-9, 9))
+        return h, h * g + h, h / 3, bits, x.astype("float16"), small.sum(), small @ small, small.cumsum()
+
+    with np.errstate(over="ignore"):
+        g = draw(random, "float32", 12).astype("float16")
+    h = random.integers(2**16, size=(ROWS, 12), dtype="uint16").view("float16")
+    h[0, :6] = [0, -0.0, 6e-8, -6e-5, np.inf, np.nan]
+    return function, h, g, draw(random, "float32", 12), draw(random, "float32", 12)
+
+
+def convolutions(random):
+    def function(image, weights, line):
+        options = {"lhs_dilation": (2, 1), "rhs_dilation": (1, 2), "dimension_numbers": ("NHWC", "HWIO", "NCHW")}
+        return (
+            jax.scipy.signal.convolve(image[0, :, :, 0], np.float32([[0, 1, 0], [1, 1, 1], [0, 2, 0]]), mode="same"),
+            lax.conv_general_dilated(image, weights, (2, 1), [(1, 2), (-1, 1)], feature_group_count=2, **options),
+            lax.conv_general_dilated(image[..., :2], weights, (1, 3), [(0, 0)] * 2, batch_group_count=2, **options),
+            jnp.convolve(line, line[:40], "valid"),
+        )
+
+    shapes = [(2, 6, 7, 4), (3, 2, 2, 6), (60,)]
+    return function, *(random.integers(-9, 10, (ROWS, *shape)).astype("float32") for shape in shapes)
+
+
+def large_constants(random):
+    table = random.normal(size=(700, 100)).astype("float32")
+    function = lambda i: (jnp.asarray(table)[i[0] * 70], jnp.asarray(table > 0)[i * 50, i])
+    return function, draw(random, "int32", 3)
+
+
 CASES = [floats, integers, moves, indexing, along_axes, control_flow, random_numbers]
-CASES += [long_axes, long_loops, linear_algebra, wrappers]
-SLOW_CASES = [floats, integers, long_axes]
+CASES += [long_axes, long_loops, linear_algebra, wrappers, distributions, halves, convolutions, large_constants]
+SLOW_CASES = [floats, integers, long_axes, distributions, halves, convolutions]
 
 
 @pytest.mark.parametrize("case", [*slow(*SLOW_CASES), *(case for case in CASES if case not in SLOW_CASES)])
@@ -277,7 +325,7 @@ def test_the_cases_use_every_rule(monkeypatch, tmp_path):
     for case in CASES:
         function, *batches = case(np.random.default_rng(0))
         jax.eval_shape(jax.vmap(fused_step.fuse(function)), *batches)
-    assert unused <= {"closed_call", "custom_vjp_call", "checkpoint", "remat2"}  # which share their rules with others
+    assert not unused
 
 
 def random_program(random):
@@ -421,6 +469,8 @@ def test_keys_in_memory_keep_both_words(target):
         (lambda x: x.at[0].apply(lambda y: 1.0), "scatter that applies"),
         (lambda x: x.at[0].apply(lambda y: y), "scatter that applies"),
         (lambda x: lax.scan(lambda c, y: (c + jax.pure_callback(np.sin, y, y), c), 0.0, x), "pure_callback"),
+        (lambda x: lax.while_loop(jnp.any, lambda y: jax.debug.print("") or y, x), "print inside while"),
+        (lambda x: jnp.convolve(jnp.tile(x, 20), jnp.tile(x, 20)), "convolution of more than 4,194,304"),
         (lambda x: jax.random.uniform(jax.random.key(0, impl="rbg")), "key<rbg>"),
     ],
 )

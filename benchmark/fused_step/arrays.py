@@ -30,6 +30,7 @@ from fused_step.scalars import (
     scalar,
     select,
     trips_of,
+    with_these_signs,
 )
 
 SMALL = 8  # an array of up to this many cells is always unrolled
@@ -37,7 +38,7 @@ FEW = 16  # up to this many cells are written one by one, or chosen among withou
 WRITTEN_OUT = 256  # and this many, where a loop would only be slower
 REUSE = 8  # an array that is asked for this many times its cells is computed once, into memory
 PATCHED_FROM = 64  # cells
-MAX_TABLE = 2**16
+MAX_TABLE = 2**24
 
 
 class Origin(NamedTuple):
@@ -65,10 +66,11 @@ class Array:
     ):
         self.shape = tuple(shape)
         self.size = math.prod(shape)
-        self.cell = cell
+        self.cell = with_these_signs(cell) if kind == "computed" else cell
         self.origin = origin
         self.kind = kind  # computed; or a view or memory, whose cells cost nothing
         self.unrolled = self.size <= SMALL
+        self.costly = False  # each cell is a loop or a long sum, which is not worth repeating in the text
         self.pieces: list[Array] = []  # if it is these, end to end
         self.cells: dict[tuple, Scalar] = {}
         self.patched: Patched | None = None
@@ -141,7 +143,7 @@ class Array:
 
     def indices(self) -> list[Index]:
         """All cells, one by one or as a loop."""
-        few = FEW if self.kind == "memory" or GRAPH.shares_loops else WRITTEN_OUT
+        few = FEW if self.kind == "memory" or self.costly or GRAPH.shares_loops else WRITTEN_OUT
         return points(self.shape) if self.unrolled or self.size <= few else [self.any_index()]
 
     def write(self, memory: Memory, index: Index, offset: Position = 0) -> Write:
@@ -210,6 +212,13 @@ def in_memory(memory: Memory, shape: Sequence[int], dtype: np.dtype, source: Sca
     may_change = source is None or source.op == "variable"
     origin = Origin(memory, lambda i: i) if may_change else None
     return Array(shape, lambda i: fetch(memory, ravel(i, shape), dtype, source), origin, kind="memory")
+
+
+def computed_once(shape: Sequence[int], cell: Callable[[Index], Scalar]) -> Array:
+    """For cells that take many operations each."""
+    result = Array(shape, cell)
+    result.costly = True
+    return result.stored() if result.size > SMALL else result
 
 
 def of_scalars(values: np.ndarray) -> Array:
@@ -329,7 +338,8 @@ def overwrite(x: Array, enabled: Scalar, start: Index, update: Array, merge: Cal
         if update.size == 1 and x.size > PATCHED_FROM and x.dtype != KEY:
             base, cells = x.patched or (x, [])
             if cells or any(isinstance(k, Scalar) for k in start):
-                patch = lambda: Cell(scalar(ravel(start, x.shape)), written(start, [0] * len(start)), enabled)
+                value = with_these_signs(lambda index: written(index, [0] * len(index)))
+                patch = lambda: Cell(scalar(ravel(start, x.shape)), value(start), enabled)
                 result.patched = Patched(base, [*cells, patch])
         return result
     window = x.window(start, update.shape)

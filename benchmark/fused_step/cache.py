@@ -28,7 +28,7 @@ def version() -> str:
 
 def cached(description: str, suffix: str, write: Callable[[Path], Any]) -> Path:
     """The file that `write` makes for this description, again if it is damaged. Several processes may ask at once."""
-    folder = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"), "nnx-rl", "fused-step")
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "nnx-rl", "fused-step")
     path = folder / (checksum(f"{jax.__version__} {description}".encode()) + suffix)
     record = path.with_suffix(".sha256")
     if path.exists() and record.exists() and record.read_bytes() == checksum(path.read_bytes()).encode():

@@ -57,6 +57,8 @@ def ravel(index: Index, shape: Sequence[int]) -> Position:
 
 
 def unravel(flat: Position, shape: Sequence[int]) -> Index:
+    if math.prod(shape) == 1:
+        return (0,) * len(shape)
     index = tuple(known(flat // math.prod(shape[axis + 1 :]) % size) for axis, size in enumerate(shape))
     if any(isinstance(k, Scalar) for k in index) and flat.bounds[0] >= 0 and flat.bounds[1] < math.prod(shape):
         GRAPH.flat_indices[without_ones(index, shape)] = flat

@@ -9,7 +9,7 @@ import contextlib
 import operator
 import sys
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cache, reduce
 from typing import Any
@@ -24,6 +24,13 @@ Span = tuple[int, int]
 
 class Unsupported(NotImplementedError):
     """The step does something that the kernel could not do exactly as JAX does."""
+
+
+class InternalError(RuntimeError):
+    """The compiler has failed on a step that it should have taken or refused."""
+
+    def __str__(self) -> str:
+        return f"a fault in nnx-rl's kernel compiler, not in the environment; please report it ({self.args[0]})"
 
 
 def require(condition: Any, what: str) -> None:
@@ -85,6 +92,7 @@ class Scalar:
 class Graph:
     platform: str = "cpu"  # for which `platform_dependent` chooses
     shares_loops: bool = False  # between the lanes of a warp
+    keeps_signs: bool = False  # of zeros, in the operations that are made now
     nodes: dict[tuple, Scalar] = field(default_factory=dict)
     variables: list[Scalar] = field(default_factory=list)  # by their bit in a scope
     counters: int = 0  # the bits of those that count through an array's cells
@@ -110,6 +118,29 @@ def new_graph(platform: str, shares_loops: bool) -> Iterator[None]:
         finally:
             sys.setrecursionlimit(depth)
             vars(GRAPH).update(vars(Graph()))
+
+
+@contextlib.contextmanager
+def keeping_signs(wanted: bool) -> Iterator[None]:
+    before = GRAPH.keeps_signs
+    GRAPH.keeps_signs = wanted
+    try:
+        yield
+    finally:
+        GRAPH.keeps_signs = before
+
+
+def with_these_signs(function: Callable[[Any], Scalar]) -> Callable[[Any], Scalar]:
+    """A function that is called later, and then keeps the signs of zeros if they are kept now."""
+    wanted = GRAPH.keeps_signs
+
+    def later(index: Any) -> Scalar:
+        if GRAPH.keeps_signs == wanted:
+            return function(index)
+        with keeping_signs(wanted):
+            return function(index)
+
+    return later
 
 
 @cache
@@ -222,8 +253,9 @@ ON_INTEGERS |= {"neg": operator.neg, "shl": operator.lshift, "shr": operator.rsh
 ON_INTEGERS |= {"div": lambda a, b: int(a / b), "rem": lambda a, b: a - b * int(a / b)}
 ON_FLOATS: dict[str, Any] = COMPARISONS | {"add": operator.add, "sub": operator.sub, "mul": operator.mul}
 ON_FLOATS |= {"div": operator.truediv, "neg": operator.neg, "fabs": abs, "sqrt": np.sqrt, "sin": np.sin, "cos": np.cos}
+ON_FLOATS |= {"exp": lambda x: np.exp(np.float64(x)), "log": lambda x: np.log(np.float64(x))}
 COMMUTATIVE = {"add", "mul", "max", "min", "eq", "and", "or", "xor"}
-KEEPS_NAN = {"add", "sub", "mul", "div", "neg", "sqrt", "sin", "cos", "atan2", "max", "min"}
+KEEPS_NAN = {"add", "sub", "mul", "div", "neg", "sqrt", "sin", "cos", "max", "min"}
 
 
 def op(name: str, a: Scalar, b: Scalar | float | None = None) -> Scalar:
@@ -231,8 +263,10 @@ def op(name: str, a: Scalar, b: Scalar | float | None = None) -> Scalar:
     dtype = BOOL if name in COMPARISONS else a.dtype
     floating = a.dtype.kind == "f"
     exact = ON_FLOATS if floating else ON_INTEGERS
-    if floating and name in KEEPS_NAN and (a in GRAPH.tainted or b in GRAPH.tainted):
-        return on_tainted(name, a, b)
+    if floating and name in KEEPS_NAN and not GRAPH.keeps_signs:
+        tainted = [x for x in ((a,) if name == "div" else (a, b)) if x in GRAPH.tainted]  # a divisor keeps its sign
+        if tainted:
+            return on_tainted(name, a, b, tainted)
     if b is None:
         if name == "not" and a.op == "const" and dtype == BOOL:
             return const(not a.data, BOOL)
@@ -300,16 +334,26 @@ def near_zero(exact: Scalar, near: Scalar) -> Scalar | None:
     return near if is_size and tolerance.op == "const" and tolerance.data >= 0 else None
 
 
-def simplify_float(name: str, a: Scalar, b: Scalar) -> Scalar | None:
-    """Only what keeps NaN and infinity. A zero may change its sign."""
+def fold_zero(name: str, a: Scalar, b: Scalar) -> Scalar | None:
+    """These keep NaN and infinity, but a zero may change its sign."""
     if name == "sub" and a.span == (0, 0):
         return -b
+    if b.op == "const" and b.data == 0 and name in ("add", "sub"):
+        return a
+    if b.op == "const" and b.data == 0 and name == "mul":
+        return b if a.span else poison_of(a)
+    return None
+
+
+def simplify_float(name: str, a: Scalar, b: Scalar) -> Scalar | None:
+    if not GRAPH.keeps_signs and (folded := fold_zero(name, a, b)):
+        return folded
     if b.op == "const":
-        if (name in ("add", "sub") and b.data == 0) or (name in ("mul", "div") and b.data == 1):
+        if name in ("mul", "div") and b.data == 1:
             return a
-        if name == "mul" and b.data == 0:
-            return b if a.span else poison_of(a)
-        if name == "mul" and b.data < 0 and not a.span:
+        if name in ("add", "sub") and b.data == 0 and np.signbit(b.data) == (name == "add"):
+            return a
+        if name == "mul" and b.data < 0 and (b.data == -1 or not a.span):
             return -(a * -b)
     if name == "mul" and a.op == "neg":  # signs move outwards, so that more products are the same node
         return -(a.args[0] * b)
@@ -398,6 +442,11 @@ def combine(name: str, xs: Iterable[Scalar]) -> Scalar:
     return total
 
 
+def from_zero(total: Scalar) -> Scalar:
+    """A sum as XLA has it, which starts from 0.0 and so is never -0.0."""
+    return total + 0 if total.dtype == FLOAT else total
+
+
 # ---- Products with zero ----
 # A third of a robot's arithmetic is on the zeros of its axes and rotations. 0 * x cannot just become 0, as it is NaN
 # where x is not finite. So it becomes a poison, which is 0 or NaN. Arithmetic goes on with the clean values and
@@ -423,9 +472,10 @@ def either_poison(a: Scalar, b: Scalar) -> Scalar:
     return GRAPH.poisons.get(sources) or new_poison(node("add", FLOAT, [a, b]), sources)
 
 
-def on_tainted(name: str, a: Scalar, b: Any) -> Scalar:
-    poisons = [GRAPH.tainted[x][1] for x in (a, b) if x in GRAPH.tainted]
-    clean = op(name, *(GRAPH.tainted[x][0] if x in GRAPH.tainted else x for x in (a, b)))
+def on_tainted(name: str, a: Scalar, b: Any, tainted: list[Any]) -> Scalar:
+    poisons = [GRAPH.tainted[x][1] for x in tainted]
+    first = GRAPH.tainted[a][0] if a in tainted else a
+    clean = op(name, first, GRAPH.tainted[b][0] if b in tainted and name != "div" else b)
     if clean in GRAPH.tainted:
         clean, more = GRAPH.tainted[clean]
         poisons.append(more)

@@ -266,9 +266,11 @@ class Scheduler:
         if variable and final:
             first = max((number + 1 for number, item in enumerate(items) if item in recurring), default=0)
             is_last = op("eq", variable, trips_of(variable) - 1)
-            body = [x for part in parts[first:] for x in part if x is not is_last]
+            before = set(items[:first])
+            test = dict.fromkeys(x for x in self.block([is_last], variable) if x not in before)
+            body = [x for part in parts[first:] for x in part if x not in test]
             once = Repeat(new_variable(1, object()), body, False, is_last, carried=[x.memory for x in final])
-            parts[first:] = [[once] if is_last in items[:first] or is_last is TRUE else [is_last, once]]
+            parts[first:] = [[*test, once]]
         last_read = {memory: n for n, part in enumerate(parts) for x in part for memory in memories_read(x)}
         order: list[tuple[float, Statement]] = []
         if goes_on is not TRUE:

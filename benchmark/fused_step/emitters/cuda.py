@@ -80,7 +80,7 @@ def kernel(lines: Sequence[str], lanes: int, buffers: int, on_gpu: bool, declara
     """Statements that see `row`, `lane`, and `buffer2` and up. Buffer 0 counts the rows, and 1 marks the active."""
     parts = [f"#define LANES {lanes}", f"#define BUFFERS {buffers}"]
     parts += [header("warp.h")] if lanes > 1 and not on_gpu else []
-    parts += [header("runtime.h"), *declarations]
+    parts += [header("runtime.h"), *([] if on_gpu else [header("exponential.h")]), *declarations]
     if on_gpu:
         signature = ", ".join(f"void* buffer{k}" for k in range(buffers))
         parts += [

@@ -10,7 +10,7 @@ INLINE F negated(F x, U top_bit) { return (F)((U)x ^ (top_bit & 0x80000000u)); }
 #define PATCH(result, odd, call) if (__builtin_expect(any(odd), 0)) for (int l = 0; l < WIDTH; l++) if ((odd)[l]) result[l] = call
 
 BY_LANE(acoshf) BY_LANE(asinhf) BY_LANE(atanhf) BY_LANE(cbrtf) BY_LANE(coshf) BY_LANE(sinhf)
-BY_LANE(erff) BY_LANE(erfcf) BY_LANE(exp2f) BY_LANE(roundf)
+BY_LANE(erff) BY_LANE(erfcf) BY_LANE(roundf)
 
 OUTLINE F powf(F x, F y) {
   F result = y == 2.0f ? x * x : x;
@@ -33,7 +33,7 @@ INLINE F sqrtf(F x) {
 
 INLINE F rintf(F x) { return fabsf(x) < 0x1p23f ? with_sign(fabsf(x) + 0x1p23f - 0x1p23f, x) : x; }
 INLINE F floorf(F x) { return rintf(x) > x ? rintf(x) - 1.0f : rintf(x); }
-INLINE F ceilf(F x) { return -floorf(-x); }
+INLINE F ceilf(F x) { return neg_(floorf(neg_(x))); }
 
 OUTLINE F fmodf(F x, F y) {
   F result = with_sign(fabsf(x) < fabsf(y) ? fabsf(x) : fabsf(x) - fabsf(y), x);
@@ -99,15 +99,6 @@ INLINE F exp_parts(F x, F& scale) {
   return r + r * r * (0.5f + r * (1.0f / 6 + r * (1.0f / 24 + r * (1.0f / 120 + r * (1.0f / 720 + r * (1.0f / 5040))))));
 }
 
-OUTLINE F expf(F x) {
-  F scale;
-  const F rest = exp_parts(x, scale);
-  F result = x < -104.0f ? F{} : scale * (1.0f + rest);
-  const I odd = (fabsf(x) > 87.0f) & (x >= -104.0f);
-  PATCH(result, odd, expf(x[l]));
-  return result;
-}
-
 OUTLINE F expm1f(F x) {
   F scale;
   const F rest = exp_parts(x, scale);
@@ -122,21 +113,4 @@ OUTLINE F tanhf(F x) {
   return with_sign(grown / (grown + 2.0f), x);
 }
 
-// x is a power of two times a factor within sqrt(2) of 1, and log(factor) = 2 atanh((factor - 1) / (factor + 1)).
-OUTLINE F logf(F x) {
-  const I doublings = ((I)x - 0x3f3504f3) >> 23;
-  const F factor = (F)((I)x - (doublings << 23));
-  const F t = (factor - 1.0f) / (factor + 1.0f);
-  const F q = t * t;
-  const F series = 2.0f * t + t * q * (2.0f / 3 + q * (2.0f / 5 + q * (2.0f / 7 + q * (2.0f / 9))));
-  F result = __builtin_convertvector(doublings, F) * 0.693147181f + series;
-  const I odd = ~((x >= 0x1p-126f) & (x <= 0x1.fffffep127f));
-  PATCH(result, odd, logf(x[l]));
-  return result;
-}
-
-// The logarithm of the rounded sum, corrected for that rounding.
-OUTLINE F log1pf(F x) {
-  const F sum = 1.0f + x;
-  return sum == 1.0f ? x : logf(sum) * (sum > 0x1p24f ? spread(1.0f) : x / (sum - 1.0f));
-}
+EXPONENTIALS(F, I)

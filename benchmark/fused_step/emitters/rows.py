@@ -96,7 +96,8 @@ class Rows(Emitter):
     def source(self, buffers: int) -> Source:
         lines = self.main()
         parts = ["#define LANES 1", f"#define BUFFERS {buffers}", f"#define SLOTS {self.layout.size}"]
-        parts += [f"#define WORK {self.work}", header("runtime.h"), *self.preamble, "static const int lane = 0;"]
+        parts += [f"#define WORK {self.work}", header("runtime.h"), header("exponential.h")]
+        parts += [*self.preamble, "static const int lane = 0;"]
         parts += [*self.declarations(), *self.functions]
         parts += ["static void run_group(float* slots, const Group& group) {"]
         parts += [f"{self.slot_type}* s = ({self.slot_type}*)slots;", *lines, "}", header("handler.h")]

@@ -6,6 +6,9 @@
 #define OUTLINE __device__ __noinline__
 #define TABLE __device__ const
 #define UNROLL _Pragma("unroll")
+#define exp_ expf  // as XLA's are on a GPU. For a CPU they are in exponential.h
+#define log_ logf
+#define log1p_ log1pf
 #else
 #include <math.h>
 #define INLINE static inline __attribute__((always_inline))
@@ -35,9 +38,12 @@ template <class To, class From> INLINE To bits(From x) {
 template <class T> INLINE T max_(T a, T b) { return a > b ? a : b; }
 template <class T> INLINE T min_(T a, T b) { return a < b ? a : b; }
 
+// By its bit, as g++ turns -(a * b + c) into -(a * b) - c, whose zero has the other sign.
+INLINE float neg_(float x) { return bits<float>(bits<unsigned>(x) ^ 0x80000000u); }
+
 // NaN wins, and -0 is below 0.
 INLINE float min_(float a, float b) { return bits<float>(bits<int>(a < b ? a : b) | bits<int>(b < a ? b : a)); }
-INLINE float max_(float a, float b) { return -min_(-a, -b); }
+INLINE float max_(float a, float b) { return neg_(min_(neg_(a), neg_(b))); }
 
 // In place, and in the order in which XLA adds on a CPU: within blocks of 16, then over the blocks' totals.
 // The order decides the rounding, and so which cell a weighted draw picks. The totals are kept after the values.

@@ -23,6 +23,7 @@ C_TYPES = {
 }
 OPERATORS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "rem": "%", "shl": "<<", "shr": ">>"}
 OPERATORS |= {"eq": "==", "lt": "<", "le": "<=", "and": "&", "or": "|", "xor": "^"}
+MAX_LISTED = 2**16  # values of a table
 
 
 class Source(NamedTuple):
@@ -45,10 +46,19 @@ def literal(value: float, dtype: np.dtype) -> str:
     return f"bits<float>({np.float32(value).view(UINT)}u)"
 
 
+def declared(name: str, values: np.ndarray) -> str:
+    """Tables are words, so that infinity and NaN need no expression. A compiler reads a long one faster as a string."""
+    words = values.astype(UINT)
+    if len(words) <= MAX_LISTED:
+        return f"TABLE unsigned {name}[] = {{{', '.join(f'{x}u' for x in words)}}};"
+    text = words.tobytes().decode("latin-1").translate([f"\\{byte:o}" for byte in range(256)])
+    return f'alignas(4) TABLE char {name}_bytes[] = "{text}";\n#define {name} ((const unsigned*){name}_bytes)'
+
+
 class Emitter:
     def __init__(self) -> None:
         self.names: dict[Scalar, str] = {}
-        self.tables: dict[bytes, str] = {}
+        self.tables: dict[tuple[bytes, bool], str] = {}
 
     def name(self, x: Scalar) -> str:
         if x.op == "const":
@@ -66,23 +76,21 @@ class Emitter:
         return self.name(condition)
 
     def table(self, x: Scalar) -> str:
-        """Tables are words, so that infinity and NaN need no expression."""
-        words = np.frombuffer(x.data, x.dtype).astype(UINT).tobytes() if x.dtype == BOOL else x.data
-        return self.tables.setdefault(words, f"table{len(self.tables)}")
+        return self.tables.setdefault((x.data, x.dtype == BOOL), f"table{len(self.tables)}")
 
     def declarations(self) -> list[str]:
-        words = {name: ", ".join(f"{x}u" for x in np.frombuffer(data, UINT)) for data, name in self.tables.items()}
-        return [f"TABLE unsigned {name}[] = {{{values}}};" for name, values in words.items()]
+        tables = self.tables.items()
+        return [declared(name, np.frombuffer(data, BOOL if bools else UINT)) for (data, bools), name in tables]
 
     def operation(self, name: str, dtype: np.dtype, args: list[str], may_wrap: bool = True) -> str:
         if name in ("add", "sub", "mul", "neg", "shl") and dtype == INT and may_wrap:  # which only unsigned may
             args = [f"(unsigned){arg}" for arg in args]
         if name in OPERATORS:
             return f"{args[0]} {OPERATORS[name]} {args[1]}"
-        if name in ("neg", "not"):
+        if name == "not" or (name == "neg" and dtype != FLOAT):
             return f"{'-' if name == 'neg' else '!' if dtype == BOOL else '~'}{args[0]}"
-        if name in ("max", "min"):
-            return f"{name}_({args[0]}, {args[1]})"
+        if name in ("max", "min", "neg", "exp", "log", "log1p"):
+            return f"{name}_({', '.join(args)})"
         return f"{name}({', '.join(args)})" if name == "threefry" else f"{name}f({', '.join(args)})"
 
     def expression(self, x: Scalar) -> str:

@@ -34,6 +34,7 @@ INLINE bool any(I mask) {
   return all;
 }
 
+INLINE F neg_(F x) { return (F)((U)x ^ 0x80000000u); }
 INLINE F min_(F a, F b) { return (F)((I)(a < b ? a : b) | (I)(b < a ? b : a)); }
 
 INLINE F max_(F a, F b) {

@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from fused_step.arrays import FEW, SMALL, WRITTEN_OUT, Array, in_memory, pick
+from fused_step.arrays import FEW, WRITTEN_OUT, Array, computed_once, in_memory, pick
 from fused_step.indices import Index, equal, inner_counter, joined, points, ravel, unravel
 from fused_step.memory import Loop, Memory, Write, cells_for, loop_node
 from fused_step.rules.elementwise import each, fit, is_nan, total_order
@@ -18,7 +18,6 @@ from fused_step.scalars import (
     FALSE,
     FLOAT,
     GRAPH,
-    HALF,
     INT,
     ZERO,
     Scalar,
@@ -26,6 +25,8 @@ from fused_step.scalars import (
     const,
     convert,
     counter,
+    from_zero,
+    keeping_signs,
     node,
     op,
     require,
@@ -43,6 +44,10 @@ ON_BOOLS = {"add": "or", "max": "or", "mul": "and", "min": "and"}
 def total(how: str, sizes: Sequence[int], term: Callable[[Index], Scalar], index: Index, unrolled: bool) -> Scalar:
     """The reduction of `term` over all indices of this shape, for the result's cell at `index`."""
     count = math.prod(sizes)
+    if how == "add" and count > 1 and GRAPH.keeps_signs:
+        with keeping_signs(False):  # as no term's sign shows in a sum
+            unsigned = total(how, sizes, term, index, unrolled)
+        return from_zero(unsigned)
     if unrolled or count <= MAX_TERMS:
         terms = [term(inner) for inner in points(sizes)]
         chains = 1 if count <= MAX_TERMS else CHAINS
@@ -57,7 +62,6 @@ def total(how: str, sizes: Sequence[int], term: Callable[[Index], Scalar], index
 
 def reduction(how: str, out: Type, x: Array, axes: Sequence[int], **_: Any) -> Array:
     sizes = [x.shape[axis] for axis in axes]
-    require(out.dtype != HALF or how in ("max", "min"), "a sum or a product in float16")
     if not math.prod(sizes):
         require(how not in ("max", "min"), "the extreme of an empty array")
         return Array(out.shape, lambda i: const({"mul": 1, "and": -1}.get(how, 0), out.dtype))
@@ -67,9 +71,8 @@ def reduction(how: str, out: Type, x: Array, axes: Sequence[int], **_: Any) -> A
     def cell(index: Index) -> Scalar:
         return fit(total(how, sizes, lambda inner: x.at(joined(axes, inner, index)), index, unrolled), out.dtype)
 
-    result = Array(out.shape, cell)
     has_loops = math.prod(sizes) > MAX_TERMS and not unrolled
-    return result.stored() if has_loops and result.size > SMALL else result
+    return computed_once(out.shape, cell) if has_loops else Array(out.shape, cell)
 
 
 RULES |= {f"reduce_{name}": partial(reduction, how) for name, how in REDUCTIONS.items()}
@@ -89,8 +92,7 @@ def position(how: str, out: Type, x: Array, axes: Sequence[int], **_: Any) -> Ar
         return convert(op("min", op("max", first, 0), length - 1), out.dtype)
 
     require(out.dtype.itemsize == 4, f"argmax or argmin as {out.dtype}")
-    result = Array(out.shape, cell)
-    return result.stored() if best.kind == "memory" else result
+    return computed_once(out.shape, cell) if best.kind == "memory" else Array(out.shape, cell)
 
 
 RULES |= {"argmax": partial(position, "max"), "argmin": partial(position, "min")}
@@ -98,18 +100,20 @@ RULES |= {"argmax": partial(position, "max"), "argmin": partial(position, "min")
 
 def cumulative(how: str, out: Type, x: Array, axis: int, reverse: bool) -> Array:
     length = x.shape[axis]
-    require(out.dtype != HALF, "a running total in float16")
+    finish = from_zero if how == "add" and length > 1 else lambda value: value
     if length > FEW and how == "add" and length == x.size and not reverse:
         memory = Memory(x.dtype, length + length // 15 + 8)  # the rest is for the totals of its blocks
         sums = in_memory(memory, x.shape, x.dtype, loop_node(Loop(x.writes(memory), summed=length)))
-        return each(lambda value: value, out, sums) if out.dtype.itemsize < 4 else sums  # which wraps them
+        is_final = out.dtype.itemsize == 4 and not GRAPH.keeps_signs
+        return sums if is_final else each(finish, out, sums)  # which wraps narrow values
 
     def cell(index: Index) -> Scalar:
         at = lambda k: x.at([*index[:axis], k, *index[axis + 1 :]])
         if length <= FEW:
             line = [at(k) for k in range(length)]
             parts = [line[k:][::-1] if reverse else line[: k + 1] for k in range(length)]
-            return fit(pick(index[axis], [combine(how, part) for part in parts]), out.dtype)
+            join = lambda so_far, value: fit(op(how, so_far, value), out.dtype)
+            return finish(pick(index[axis], [reduce(join, part) for part in parts]))
 
         def term(inner: Index) -> Scalar:
             ends = (index[axis], inner[0]) if reverse else (inner[0], index[axis])
@@ -119,8 +123,7 @@ def cumulative(how: str, out: Type, x: Array, axis: int, reverse: bool) -> Array
         return fit(total(how, [length], term, index, unrolled=False), out.dtype)
 
     require(length <= MAX_SORTED, f"a running total of over {MAX_SORTED} values, other than a vector's forward cumsum")
-    result = Array(out.shape, cell)
-    return result.stored() if length > FEW and x.size else result
+    return computed_once(out.shape, cell) if length > FEW else Array(out.shape, cell)
 
 
 RULES |= {f"cum{name}": partial(cumulative, REDUCTIONS[name]) for name in ("sum", "prod", "max", "min")}

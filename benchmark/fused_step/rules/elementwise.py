@@ -28,7 +28,7 @@ from fused_step.scalars import (
 )
 
 FROM_LIBM = ["sin", "cos", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh"]
-FROM_LIBM += ["exp", "exp2", "expm1", "log", "log1p", "sqrt", "cbrt", "erf", "erfc", "floor", "ceil"]
+FROM_LIBM += ["exp", "expm1", "log", "log1p", "sqrt", "cbrt", "erf", "erfc", "floor", "ceil"]
 # The polynomials of Giles, "Approximating the erfinv function" (2011), which XLA uses too.
 ERF_INV_CENTRE = [2.81022636e-08, 3.43273939e-07, -3.5233877e-06, -4.39150654e-06, 0.00021858087]
 ERF_INV_CENTRE += [-0.00125372503, -0.00417768164, 0.246640727, 1.50140941]
@@ -49,6 +49,23 @@ def fit(x: Scalar, dtype: np.dtype) -> Scalar:
 def to_half(x: Scalar) -> Scalar:
     spacing = maximum(bitcast(bitcast(x, INT) & 0x7F800000, FLOAT), const(2**-14, FLOAT)) * 2**-10
     return select(op("lt", absolute(x), 65520), op("rint", op("div", x, spacing)) * spacing, x * np.inf)
+
+
+def half_bits(x: Scalar) -> Scalar:
+    """Of a float16. The smallest ones count steps of 2 ** -24."""
+    size = absolute(x)
+    normal = op("shr", bitcast(size, INT), 13) - ((127 - 15) << 10)
+    finite = select(op("lt", size, 2**-14), bitcast(size + 0.5, INT) & 0x7FF, normal)
+    special = select(is_nan(x), const(0x7E00), const(0x7C00))
+    return select(op("lt", size, np.inf), finite, special) | (op("shr", bitcast(x, INT), 16) & 0x8000)
+
+
+def half_of_bits(bits: Scalar) -> Scalar:
+    size = bits & 0x7FFF
+    bias = select(op("lt", size, 0x7C00), const((127 - 15) << 23), const((255 - 31) << 23))
+    small = bitcast(convert(size, FLOAT) * 2**-24, INT)
+    word = select(op("lt", size, 0x400), small, op("shl", size, 13) + bias)
+    return bitcast(word | op("shl", bits & 0x8000, 16), FLOAT)
 
 
 def each(function: Callable[..., Scalar], out: Type, *operands: Array, **_: Any) -> Array:
@@ -114,16 +131,9 @@ def erf_inv(x: Scalar) -> Scalar:
     return x * select(op("eq", absolute(x), 1), const(np.inf, FLOAT), total)
 
 
-def integer_power(base: Scalar, exponent: int) -> Scalar:
-    if exponent <= 0:
-        return reciprocal(integer_power(base, -exponent)) if exponent else const(1, base.dtype)
-    rest = [integer_power(base * base, exponent // 2)] if exponent > 1 else []
-    return combine("mul", [base] * (exponent % 2) + rest)
-
-
 def power(base: Scalar, exponent: Scalar) -> Scalar:
     if exponent.op == "const" and exponent.data in (0, 1, 2):
-        return integer_power(base, int(exponent.data))
+        return combine("mul", [const(1, FLOAT), *[base] * int(exponent.data)])
     if base.op == exponent.op == "const":
         return const(np.power(base.data, np.float32(exponent.data)), FLOAT)
     return op("pow", base, convert(exponent, FLOAT))
@@ -131,6 +141,14 @@ def power(base: Scalar, exponent: Scalar) -> Scalar:
 
 def quotient(name: str, a: Scalar, b: Scalar) -> Scalar:
     """Division or remainder. On integers, a divisor of 0 or -1 could stop the process."""
+    if (
+        name == "div"
+        and a.dtype == FLOAT
+        and b.op == "const"
+        and abs(np.frexp(b.data)[0]) == 0.5
+        and abs(b.data) < 2**126
+    ):
+        return a * reciprocal(b)  # which is exact, for a power of two
     if a.dtype == FLOAT:
         return op("fmod" if name == "rem" else name, a, b)
     by_zero = op("eq", b, 0)
@@ -144,7 +162,6 @@ def quotient(name: str, a: Scalar, b: Scalar) -> Scalar:
 ELEMENTWISE: dict[str, Callable[..., Scalar]] = {
     **{name: partial(op, name) for name in FROM_LIBM},
     **{name: partial(op, name) for name in ("add", "sub", "mul", "neg", "eq", "lt", "le", "and", "or", "xor", "not")},
-    "add_any": partial(op, "add"),
     "ne": lambda a, b: ~op("eq", a, b),
     "gt": lambda a, b: op("lt", b, a),
     "ge": lambda a, b: op("le", b, a),
@@ -155,26 +172,15 @@ ELEMENTWISE: dict[str, Callable[..., Scalar]] = {
     "clamp": lambda low, x, high: minimum(maximum(x, low), high),
     "abs": absolute,
     "sign": sign,
+    "div": partial(quotient, "div"),
     "rem": partial(quotient, "rem"),
     "is_finite": lambda x: op("lt", absolute(x), np.inf),
-    "square": lambda x: x * x,
     "rsqrt": lambda x: reciprocal(op("sqrt", x)),
-    "logistic": lambda x: reciprocal(op("exp", -x) + 1),
     "erf_inv": erf_inv,
     "pow": power,
 }
 RULES |= {name: partial(each, function) for name, function in ELEMENTWISE.items()}
-RULES["integer_pow"] = lambda out, x, y: each(partial(integer_power, exponent=y), out, x)
 RULES["select_n"] = lambda out, which, *cases: choose(which, cases)
-
-
-@rule("div")
-def divide(out: Type, x: Array, y: Array) -> Array:
-    def function(a: Scalar, b: Scalar) -> Scalar:
-        shared = out.dtype.kind == "f" and (b.op == "const" or y.size < x.size)
-        return a * fit(reciprocal(b), out.dtype) if shared else quotient("div", a, b)  # as XLA rounds it
-
-    return each(function, out, x, y)
 
 
 @rule("round")
@@ -224,7 +230,8 @@ def convert_element_type(out: Type, x: Array, **_: Any) -> Array:
 @rule("bitcast_convert_type")
 def bitcast_convert_type(out: Type, x: Array, **_: Any) -> Array:
     def function(a: Scalar) -> Scalar:
-        require(out.dtype.itemsize == 4 or (out.dtype != HALF and a.dtype != FLOAT), "bitcast_convert_type of float16")
+        if out.dtype.itemsize == 2 and a.dtype != held_as(out.dtype):
+            return half_of_bits(a) if out.dtype == HALF else half_bits(a)
         return bitcast(a, held_as(out.dtype))
 
     require(x.shape == out.shape, "bitcast_convert_type to another width")

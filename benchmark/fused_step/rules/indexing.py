@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from fused_step.arrays import FEW, Array, in_memory, overwrite
+from fused_step.arrays import FEW, WRITTEN_OUT, Array, in_memory, overwrite
 from fused_step.indices import Index, Position, clamp, every, joined, known, points, ravel, unravel, within
 from fused_step.memory import Loop, Memory, Write, cells_for, loop_node
 from fused_step.rules.elementwise import each, fit
@@ -155,6 +155,13 @@ class Scatter:
         return in_memory(memory, self.x.shape, self.x.dtype, loop_node(Loop(writes)))
 
 
+def is_worth_unrolling(x: Array, updates: Array) -> bool:
+    """Whatever reads the result would be unrolled too, so a map that a loop computes had better stay a loop."""
+    if max(x.size, updates.size) > LARGE:
+        return False
+    return x.size <= WRITTEN_OUT or x.unrolled or updates.unrolled or not x.at(x.any_index()).varies
+
+
 def scatter(
     how: str | None, out: Type, x: Array, indices: Array, updates: Array, dimension_numbers: Any, mode: Any, **_: Any
 ) -> Array:
@@ -167,11 +174,10 @@ def scatter(
     count = math.prod(job.batches)
     if count <= (MANY_UPDATES if x.size > LARGE else 4):
         return job.one_by_one(merge)
-    if max(x.size, updates.size) <= LARGE and all(indices.at(index).op == "const" for index in points(indices.shape)):
+    if is_worth_unrolling(x, updates) and all(indices.at(index).op == "const" for index in points(indices.shape)):
         return job.at_known_places(merge)
     if count <= FEW:
         return job.one_by_one(merge)
-    require(not how or out.dtype != "float16", "a scatter of many updates that merges float16")
     result = job.in_memory(how)
     return each(lambda value: value, out, result) if out.dtype.itemsize < 4 else result  # which wraps them
 

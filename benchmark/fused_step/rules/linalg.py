@@ -1,22 +1,37 @@
-"""Matrix products, and the factorisations of small matrices, which are written out."""
+"""Matrix products, convolutions, and the factorisations of small matrices, which are written out."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from fused_step.arrays import Array, in_memory, of_scalars, pick, scalars_of
+from fused_step.arrays import Array, computed_once, in_memory, of_scalars, pick, scalars_of
 from fused_step.indices import Index, equal, joined, points, unravel
 from fused_step.memory import Cell, Loop, Memory, Write, loop_node
 from fused_step.rules.axes import total
 from fused_step.rules.elementwise import absolute, fit, reciprocal
+from fused_step.rules.moves import pad
 from fused_step.rules.registry import Type, rule
-from fused_step.scalars import BOOL, FALSE, FLOAT, HALF, Scalar, const, convert, counter, held_as, op, require, select
+from fused_step.scalars import (
+    BOOL,
+    FALSE,
+    FLOAT,
+    Scalar,
+    const,
+    convert,
+    counter,
+    from_zero,
+    held_as,
+    op,
+    require,
+    select,
+)
 
 MAX_MATRIX = 64  # rows of one that is factorised
 LOOP_FROM = 1500  # multiplications from which a product is a loop over rows
 MAX_LOOP_BODY = 1024
+MAX_CONVOLUTION = 2**22  # multiplications
 
 
 @rule("dot_general")
@@ -24,7 +39,7 @@ def dot_general(out: Type, x: Array, y: Array, dimension_numbers: Any, **_: Any)
     (x_summed, y_summed), (x_batch, y_batch) = dimension_numbers
     sizes = [x.shape[axis] for axis in x_summed]
     terms = math.prod(sizes)
-    require(out.dtype not in (BOOL, HALF), f"dot_general in {out.dtype}")
+    require(out.dtype != BOOL, "dot_general in bool")
     dtype = held_as(out.dtype)
     x_end = len(x.shape) - len(x_summed)
 
@@ -57,6 +72,54 @@ def by_rows(out: Type, cell: Callable[[Index], Scalar], row_axes: int) -> Array:
     cells = [Cell(trip * len(columns) + number, cell([*row, *column])) for number, column in enumerate(columns)]
     memory = Memory(held_as(out.dtype), rows * len(columns))
     return in_memory(memory, out.shape, memory.dtype, loop_node(Loop([Write(memory, cells, trip)])))
+
+
+@rule("conv_general_dilated")
+def convolution(
+    out: Type,
+    x: Array,
+    kernel: Array,
+    window_strides: Sequence[int],
+    padding: Sequence[tuple[int, int]],
+    lhs_dilation: Sequence[int],
+    rhs_dilation: Sequence[int],
+    dimension_numbers: Any,
+    feature_group_count: int,
+    batch_group_count: int,
+    **_: Any,
+) -> Array:
+    """Each of its three specs lists an array's axes: the batch or the outputs, the features, and then the space."""
+    x_axes, kernel_axes, out_axes = dimension_numbers
+    sizes = [kernel.shape[axis] for axis in kernel_axes[1:]]
+    products = math.prod(out.shape) * math.prod(sizes)
+    require(products <= MAX_CONVOLUTION, f"a convolution of more than {MAX_CONVOLUTION:,} products")
+    require(out.dtype != BOOL, "a convolution in bool")
+    dtype = held_as(out.dtype)
+    if not (products and x.size):
+        return Array(out.shape, lambda i: const(0, dtype))
+    margins = [(0, 0, 0)] * len(x.shape)
+    for axis, (before, after), dilation in zip(x_axes[2:], padding, lhs_dilation, strict=True):
+        margins[axis] = (before, after, dilation - 1)
+    shape = [
+        size + (size - 1) * gap + before + after for size, (before, after, gap) in zip(x.shape, margins, strict=True)
+    ]
+    padded = pad(Type(tuple(shape), x.dtype), x, Array((), lambda i: const(0, x.dtype)), margins).stored()
+    features = out.shape[out_axes[1]]
+
+    def cell(index: Index) -> Scalar:
+        batch, feature, *place = (index[axis] for axis in out_axes)
+        batch += feature // (features // batch_group_count) * out.shape[out_axes[0]]
+        first_channel = feature // (features // feature_group_count) * sizes[0]
+
+        def product(inner: Index) -> Scalar:
+            steps = zip(place, window_strides, inner[1:], rhs_dilation, strict=True)
+            where = [k * stride + offset * dilation for k, stride, offset, dilation in steps]
+            value = padded.at(joined(x_axes, [batch, first_channel + inner[0], *where], []))
+            return convert(value, dtype) * convert(kernel.at(joined(kernel_axes, [feature, *inner], [])), dtype)
+
+        return fit(from_zero(total("add", sizes, product, index, unrolled=False)), out.dtype)
+
+    return computed_once(out.shape, cell)
 
 
 def matrices(x: Array, what: str) -> np.ndarray:

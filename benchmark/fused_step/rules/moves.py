@@ -13,7 +13,7 @@ from fused_step.rules.registry import RULES, Type, rule
 from fused_step.scalars import FALSE, Scalar, scalar, select
 
 
-@rule("copy", "stop_gradient", "optimization_barrier", "random_clone", "device_put", "name")
+@rule("optimization_barrier")
 def identity(out: Type, *operands: Array, **_: Any) -> list[Array]:
     return list(operands)
 
