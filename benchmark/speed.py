@@ -22,7 +22,6 @@ from dataclasses import asdict, replace
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from measuring import kernels, step_speed
 from nnx_rl.cli import new_parser, run_tool, user_path
 from nnx_rl.machine import git_commit, hardware
@@ -58,8 +57,8 @@ def time_training(script: Any, args: Any, env: Any, repeats: int) -> tuple[Any, 
     state, _ = jax.block_until_ready(compiled(state))
     steps, started = [], time.perf_counter()
     for _ in range(repeats):  # back to back, as in training
-        state, report = compiled(state)
-        steps.append(report.steps)
+        state, (_, tally) = compiled(state)
+        steps.append(tally.steps)
     jax.block_until_ready(state)
     seconds, memory = time.perf_counter() - started, compiled.memory_analysis()
     return state, {
@@ -76,10 +75,7 @@ def time_environment(env: Any, state: Any, count: int, steps: int, repeats: int,
 
     def step(carry: Any, key: jax.Array) -> tuple[Any, Any]:
         keys = jax.random.split(key, count + 1)
-        if env.choices:
-            action = jax.random.randint(keys[0], (count, len(env.choices)), 0, jnp.array(env.choices))
-        else:
-            action = jax.random.uniform(keys[0], (count, env.num_outputs), minval=-1)
+        action = step_speed.random_actions(env, keys[0], (count,))
         return jax.vmap(env.advance)(keys[1:], carry, action)
 
     keys = jax.random.split(jax.random.key(0), steps)

@@ -118,9 +118,9 @@ def test_proof_of_memory_follows_its_rules(one_script):
         starts.add((round(start, 1), right))
         while not done:  # always walk to the right
             labels.append(obs[2].item())
-            obs, state, reward, _, done, (success,) = step(key, state, jnp.ones(1, int))
+            obs, state, reward, _, done, extras = step(key, state, jnp.ones(1, int))
             rewards.append(reward.item())
-        assert left == -right and labels == [right] * 3 + [0] * (len(labels) - 3) and success == (right == 1)
+        assert left == -right and labels == [right] * 3 + [0] * (len(labels) - 3) and extras["success"] == (right == 1)
         assert rewards == pytest.approx([0, 0] + [-0.1] * (4 - round(5 * start)) + [1.6 * right])
     assert starts == {(x, side) for x in (-0.4, -0.2, 0, 0.2, 0.4) for side in (-1, 1)}
 

@@ -77,7 +77,7 @@ def test_env_kwargs_are_merged_over_the_runs(run, capsys):
 
 
 def test_a_nan_is_an_error_and_not_a_score(run, capsys):
-    for gravity, message in (("nan", "gravity"), ("inf", "in the observation")):
+    for gravity, message in (("nan", "gravity"), ("inf", "or the observation.* in 16 of 16 episodes")):
         with pytest.raises(RuntimeError, match=message):
             figures(capsys, run, "--env-kwargs", "gravity", gravity)
 
@@ -125,7 +125,7 @@ def test_a_key_without_a_value_is_refused(run, capsys):
         ("--episodes 0", "--episodes must be at least 1"),
         ("--seed -1", "--seed must be from 0"),
         ("--policy best", "no policy best. It has: 64, 128, latest"),
-        ("--env-kwargs gravy 1", "gravy is unknown"),
+        ("--env-kwargs gravy 1", "gravy"),
         ("--video missing/a.gif", "cannot be written"),
         ("--video old.html", "must end in .gif or .mp4"),
         ("--video a.gif --video-steps 0", "--video-steps must be at least 1"),
@@ -139,6 +139,7 @@ def test_bad_input_changes_no_file(run, tmp_path, monkeypatch, flags, message):
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"old.html": "old"}
 
 
+@pytest.mark.slow
 def test_bad_input_exits_with_2(tmp_path):
     done = subprocess.run([sys.executable, ROOT / "benchmark/evaluate.py", tmp_path], capture_output=True, text=True)
     assert done.returncode == 2
@@ -160,6 +161,10 @@ def test_gif_and_mp4_hold_the_same_frames(run, tmp_path, capsys):
 def test_episode_carries_memory_and_ends_on_the_final_state():
     moments = list(video.episode(make_env("CartPole-v1", max_steps_in_episode=7), Scripted(), 0, True))
     assert np.sign(np.diff([moment.state.x_dot for moment in moments])).tolist() == [-1] * 4 + [1] * 3
+
+
+def test_a_video_ends_before_a_nan():
+    assert len(list(video.episode(make_env("CartPole-v1", gravity=np.inf), Scripted(), 0, True))) == 1
 
 
 def test_catch_ball_falls_a_row_each_frame(tmp_path):

@@ -46,8 +46,7 @@ def make_run(path, name, env_id, **flags):
         spread = 1.5 / np.sqrt(np.prod(x.shape[:-1])) if x.ndim > 1 else 0.1
         values = random.uniform(0.1, 2, x.shape) if "variance" in leaf else random.normal(0, spread, x.shape)
         leaves[leaf] = values.astype(x.dtype)
-    path.mkdir(exist_ok=True)
-    script.describe_run(args, path)
+    script.Run(replace(args, run_dir=str(path)), env).begin()
     script.write_arrays(path / "policies" / "latest.npz", script.with_leaves(like, leaves))
     return script, env, leaves
 

@@ -133,6 +133,8 @@ def test_versions_of_a_script_are_kept_apart_and_comments_make_no_version(tmp_pa
     (tmp_path / "3/script.until-1.py").write_text(sources[0])  # it was resumed on another version
     groups = plot.group_runs(plot.find_runs([tmp_path]))
     assert sorted([run.path.name for run in group.runs] for group in groups) == [["0", "1"], ["2"], ["3"], ["4"]]
+    (tmp_path / "1/env_source.py").write_text("reward = 2")
+    assert len(plot.group_runs(plot.find_runs([tmp_path]))) == 5
     assert len({group.label for group in groups}) == 4 and groups[0].label.startswith("ppo script=")
 
 

@@ -9,14 +9,16 @@ import shutil
 import sys
 import tarfile
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 
+import jax
 import numpy as np
 import pytest
 from helpers import ROOT, SCRIPTS, assert_trees_close, rows, slow, weights
 from nnx_rl.commands import evaluate, export, plot, sweep, sync_scripts
-from nnx_rl.scripts import load_script, open_policy
+from nnx_rl.scripts import closing, load_script, open_policy, script_of
 
 NAMES = [path.stem for path in SCRIPTS]
 FIRST_ONLY = [NAMES[0], *slow(*NAMES[1:])]
@@ -41,7 +43,7 @@ def releases(tmp_path_factory):
     return {commit: root / commit for commit in ARCHIVES}
 
 
-@pytest.fixture(params=ARCHIVES)
+@pytest.fixture(params=["5955ded", *slow("4ffde19"), "7c55ad5"])
 def released(request, releases):
     return releases[request.param]
 
@@ -78,6 +80,41 @@ def test_a_released_run_resumes_and_a_released_command_gives_its_numbers(release
     assert_released_numbers("anew", whole)
 
 
+def test_a_fork_keeps_its_own_dependencies_and_is_told_of_a_helper_that_is_gone(releases):
+    old = (releases["7c55ad5"] / "ppo_nnx/whole/script.py").read_text().replace('"tqdm', '"einops>=0.8", "tqdm', 1)
+    Path("fork.py").write_text(old.replace("num_updates(args))", "num_updates(args)) + len(CRAFTAX_IDS)", 1))
+    with pytest.raises(ValueError, match="uses CRAFTAX_IDS, which the repeated part no longer has"):
+        sync_scripts.main(["ppo_nnx", "fork.py"])
+    Path("fork.py").write_text(old)
+    sync_scripts.main(["ppo_nnx", "fork.py"])
+    ours, theirs = (sync_scripts.HEADER.search(path.read_text())[0] for path in (SCRIPTS[0], Path("fork.py")))
+    assert theirs == ours.replace("# ]", '#   "einops>=0.8",\n# ]')
+
+
+def test_a_released_config_may_be_saved_again_but_not_changed(released):
+    run = shutil.copytree(released / "ppo_trxl_nnx/whole", Path("run"))
+    script = script_of(run)
+    config = script.read_config(run)
+    (run / "config.json").write_text(json.dumps(config, sort_keys=True), "utf-8-sig")
+    assert script.read_config(run) == config
+    if "checksum" in config:
+        config["args"]["gamma"] = 0.5
+        (run / "config.json").write_text(json.dumps(config))
+        with pytest.raises(ValueError, match="have been changed"):
+            script.read_config(run)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("released", ["4ffde19", "7c55ad5"], indirect=True)
+@pytest.mark.parametrize("env_id", ["gymnasium/CartPole-v1", "pgx/2048", "ssl/GoToPose"])
+def test_a_released_script_still_plays_the_environments_of_the_packages(released, env_id):
+    script = script_of(released / "ppo_nnx/whole")
+    env = script.make_env(env_id)
+    policy = jax.jit(partial(script.init, script.Args(hidden_size=4), env))(jax.random.key(0)).policy
+    with closing(env):
+        assert script.evaluate(env, policy, 2, 0, False)["eval/episodic_length"] > 5
+
+
 def test_a_fork_of_format_1_is_told_what_to_do(releases):
     old = (releases["5955ded"] / "ppo_nnx/whole/script.py").read_text()
     Path("fork.py").write_text(old)
@@ -93,7 +130,7 @@ def test_a_fork_of_a_release_is_brought_up_to_date_and_its_run_goes_on(released,
     whole = released / name / "whole"
     old = (whole / "script.py").read_text().replace("    seed: ", "    mine: int = 3\n    seed: ", 1)
     Path("fork.py").write_text(old)
-    sync_scripts.main(["ppo_nnx", "fork.py"])
+    sync_scripts.main(["es_nnx" if name == "ppo_nnx" else "ppo_nnx", "fork.py"])
     new = Path("fork.py").read_text()
     assert Path("fork.py.orig").read_text() == old
     assert new.endswith("# ---- Episodes" + SCRIPTS[0].read_text().partition("# ---- Episodes")[2])
@@ -110,7 +147,7 @@ def test_a_fork_of_a_release_is_brought_up_to_date_and_its_run_goes_on(released,
 @pytest.mark.parametrize("released", ["4ffde19", "7c55ad5"], indirect=True)
 def test_a_released_run_stays_on_the_step_that_it_began_with(released):
     folder, script = shutil.copytree(released, Path("copy")), load_script("ppo_nnx")
-    assert not script.set_up(script.parse_args(["--run-dir", str(folder / "ppo_nnx/half")]))[1].replace_rows
+    assert not script.set_up(script.parse_args(["--run-dir", str(folder / "ppo_nnx/half")]))[1].fused
     script.main(["--run-dir", str(folder / "fused/half"), "--fused-step", "auto"])
     assert script.read_config(folder / "fused/half")["fused"] is True
     assert_released_numbers(folder / "fused/half", folder / "fused/whole")

@@ -78,9 +78,10 @@ def compile_for_h100(script: Any, args: Any) -> Any:
     except (RuntimeError, NotImplementedError) as error:
         raise ValueError(f"--kernels needs jax[cuda13] 0.11 or newer, and JAX_PLATFORMS=cpu: {error}") from error
     env.advance = fused_step.fuse(env.advance, "cuda") if fused else fused_step.unroll(env.advance)
-    if fused and hasattr(env, "restart") and not env.abilities.steps_per_world:
-        env.restart_if = fused_step.fuse(env.restart, "cuda").where
-    env.replace_rows = partial(fused_step.replace_rows, target="cuda") if fused else None
+    if fused and not env.abilities.steps_per_world:
+        env.restart_if = fused_step.fuse(partial(env.restart_if, True), "cuda").where
+    if fused:
+        env.replace_rows = partial(fused_step.replace_rows, target="cuda")
     on_device = lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=jax.sharding.SingleDeviceSharding(device))
     state = jax.tree.map(on_device, jax.eval_shape(partial(script.init, args, env), jax.random.key(0)))
     update = jax.jit(partial(script.reported_update, args, env), donate_argnums=0)

@@ -17,6 +17,13 @@ SECONDS = 1.0  # that one timing takes at least
 ACTIONS = 16  # batches of random ones, which are used in turn
 
 
+def random_actions(env: Any, key: jax.Array, batch: tuple[int, ...]) -> jax.Array:
+    shape = (*batch, *env.no_action.shape)
+    if env.choices:
+        return jax.random.randint(key, shape, 0, jnp.array(env.choices))
+    return jax.random.uniform(key, shape, minval=-1)
+
+
 def best_rate(run: Callable[[int], Any], rows: int, repeats: int) -> float:
     """Steps a second, where `run(n)` takes n steps of each row."""
     steps = 1
@@ -74,7 +81,7 @@ def time_mujoco(env: Any, envs: Any, actions: jax.Array, repeats: int) -> float:
 def step_figures(env: Any, rows: int, repeats: int) -> dict[str, float]:
     keys = jax.random.split(jax.random.key(1), (ACTIONS, rows))
     envs = jax.jit(jax.vmap(env.start))(keys[0])
-    actions = jnp.asarray(jax.jit(jax.vmap(jax.vmap(env.random_action)))(keys))
+    actions = random_actions(env, jax.random.key(2), keys.shape)
     jax.eval_shape(jax.vmap(env.advance), keys[0], envs, actions[0])  # tracing is the same for both
     figures: dict[str, float] = {}
     for name, step in (("fused", fused_step.fuse(env.advance)), ("plain", env.advance)):

@@ -14,6 +14,7 @@ from typing import Any
 import jax
 
 from nnx_rl.cli import user_path
+from nnx_rl.old_formats import scripts as old_scripts
 from nnx_rl.places import ROOT
 from nnx_rl.runs import read_config
 from nnx_rl.trust import OUR_FACTORIES, require_known_factory, require_known_script
@@ -59,6 +60,8 @@ def script_of(run_dir: Path, trust: bool = False) -> Any:
     script = execute(path.resolve(), source)
     if not hasattr(script, "main"):  # which is its last function
         raise ValueError(f"{path} is damaged: its end is missing")
+    if old_scripts.is_earlier(script):
+        script.read_config = partial(old_scripts.read_config, script)
     return script
 
 
@@ -99,10 +102,16 @@ def closing(env: Any) -> contextlib.AbstractContextManager:
     return contextlib.closing(env.source[0]) if on_host else contextlib.nullcontext()
 
 
-def rebuild(script: Any, args: Any, env: Any, run_dir: Path, name: str) -> Any:
-    """The saved weights in a network made for other arguments or another environment."""
+def rebuild(script: Any, args: Any, env: Any, policy: Any) -> Any:
+    """A policy's weights in a network made for other arguments or another environment."""
     like = jax.eval_shape(partial(script.init, args, env), jax.random.key(0)).policy
-    return script.read_policy(run_dir, like, name)
+    saved = script.leaves_by_name(policy)
+    wanted = script.leaves_by_name(like)
+    for name in sorted(saved | wanted):
+        found, needed = (getattr(leaves.get(name), "shape", "absent") for leaves in (saved, wanted))
+        if found != needed:
+            raise ValueError(f"the policy is another network than this needs: {name} is {found}, not {needed}")
+    return script.with_leaves(like, saved)
 
 
 def act(

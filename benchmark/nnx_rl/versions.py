@@ -15,7 +15,7 @@ def version(source: bytes) -> str:
     return hashlib.sha256(meaning).hexdigest()[:7]
 
 
-def versions_of(run_dir: Path) -> list[str]:
-    """Of the scripts that have trained a run, the oldest first."""
-    copies = [*sorted(run_dir.glob("script.until-*.py")), *run_dir.glob("script.py")]
+def versions_of(run_dir: Path, name: str = "script") -> list[str]:
+    """Of the scripts that have trained a run, or with "env_source" of its factory's file. The oldest is first."""
+    copies = [*sorted(run_dir.glob(f"{name}.until-*.py")), *run_dir.glob(f"{name}.py")]
     return list(dict.fromkeys(version(copy.read_bytes()) for copy in copies))

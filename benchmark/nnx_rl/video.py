@@ -30,7 +30,7 @@ class Moment(NamedTuple):
 
 
 def episode(env: Any, policy: Any, seed: int, greedy: bool) -> Iterator[Moment]:
-    """The start of an episode, and then where each step leads, the last included."""
+    """The start of an episode, and then where each step leads, the last included. A NaN ends it a step earlier."""
 
     @jax.jit
     def step(policy: Any, key: jax.Array, memory: Any, moment: Moment, action: jax.Array, age: int) -> tuple:
@@ -47,6 +47,8 @@ def episode(env: Any, policy: Any, seed: int, greedy: bool) -> Iterator[Moment]:
     yield (moment := Moment(obs, state, 0.0))
     for age in itertools.count():
         memory, action, (obs, state, reward, _, done, _) = step(policy, key, memory, moment, action, age)
+        if not (np.isfinite(obs).all() and np.isfinite(reward)):
+            return
         yield (moment := Moment(obs, state, float(reward)))
         if done:
             return

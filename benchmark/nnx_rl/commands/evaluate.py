@@ -10,22 +10,30 @@ import argparse
 from dataclasses import replace
 from typing import Any
 
+import fused_step
+
 from nnx_rl import trust, video
 from nnx_rl.cli import new_parser, replacing, user_path
+from nnx_rl.old_formats.scripts import is_earlier
 from nnx_rl.scripts import closing, open_policy, parse_pairs, rebuild
 from nnx_rl.tables import markdown_table
 
 
-def choose_step(script: Any, env: Any, options: argparse.Namespace) -> None:
-    config = script.read_config(options.run_dir)
-    fused = config.get("fused", config["args"].get("fused_step") == "on")
-    mode = options.fused_step or ("keep" if fused else "off")
-    if hasattr(env, "advance_if"):
-        script.accelerate(env, mode, options.episodes)
-    elif hasattr(script, "accelerate"):
-        script.accelerate(env, mode)
-    elif mode == "on":
-        raise ValueError("the script of this run is older than the fused step")
+def play(script: Any, env: Any, policy: Any, seed: int, options: argparse.Namespace) -> dict[str, float]:
+    """On the step that was asked for. If a kernel turns out wrong, the plain step plays again, as in training."""
+    figures_on = lambda env: script.evaluate(env, policy, options.episodes, seed, options.greedy)
+    if is_earlier(script):
+        return figures_on(env)
+    was_fused = None if options.fused_step else script.read_config(options.run_dir).get("fused", False)
+    mode = options.fused_step or "auto"
+    with script.blaming(f"--fused-step {mode} cannot be used"):
+        chosen = fused_step.accelerate(env, mode, min(options.episodes, 256), script.say, None, was_fused)
+    try:
+        return figures_on(chosen)
+    except script.RunError:
+        if mode == "on" or not any(chosen.kernel_faults(None, wait=True).values()):
+            raise
+    return figures_on(env)
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -52,13 +60,15 @@ def main(argv: list[str] | None = None) -> None:
     changes = parse_pairs(options.env_kwargs)
 
     script, args, env, policy = open_policy(options.run_dir, options.policy, options.trust)
+    if options.fused_step == "on" and is_earlier(script):
+        raise ValueError("the script of this run is of an earlier release, and plays on the plain step only")
     if changes:
         if broken := [name for name, value in changes.items() if value != value]:
             raise RuntimeError(f"NaN in --env-kwargs {broken[0]}")
         args = replace(args, env_kwargs=args.env_kwargs | changes)
         revision = [script.read_config(options.run_dir).get("revision", 1)] if hasattr(script, "REVISION") else []
         env = script.make_env(args.env_id, args.env_kwargs, *revision)
-        policy = rebuild(script, args, env, options.run_dir, options.policy)
+        policy = rebuild(script, args, env, policy)
     seed = args.seed if options.seed is None else options.seed
     if options.video:
         with closing(env), replacing(options.video) as file:
@@ -69,9 +79,8 @@ def main(argv: list[str] | None = None) -> None:
         actions = "greedy" if options.greedy or never_samples else "sampled"
         setting = " ".join([env.id, *(f"{key}={value}" for key, value in args.env_kwargs.items())])
         print(f"{setting}: policy {options.policy}, {actions} actions, seed {seed}\n", flush=True)
-        choose_step(script, env, options)
         with closing(env):
-            figures = script.evaluate(env, policy, options.episodes, seed, options.greedy)
+            figures = play(script, env, policy, seed, options)
         if "eval/episodic_return" not in figures:  # a script of format 1 leaves a NaN out
             raise RuntimeError("NaN or infinity in the reward in evaluation")
         print(markdown_table(["Figure", "Value"], [[name, f"{x:.7g}"] for name, x in figures.items()]))

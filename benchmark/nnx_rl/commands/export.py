@@ -189,7 +189,7 @@ def main(argv: list[str] | None = None) -> None:
         raise ValueError(f"--output must end in .onnx, not {output}")
     script, args, env, policy = open_policy(options.run_dir, options.policy, options.trust)
     if getattr(args, "compute_dtype", "float32") != "float32":
-        policy = rebuild(script, replace(args, compute_dtype="float32"), env, options.run_dir, options.policy)
+        policy = rebuild(script, replace(args, compute_dtype="float32"), env, policy)
     with replacing(output) as file:
         model, difference = to_onnx(env, policy, options.raw)
         file.write_bytes(model.SerializeToString())

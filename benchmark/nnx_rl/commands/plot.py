@@ -4,7 +4,7 @@
     python benchmark/plot.py runs/my_fork --baseline ppo_nnx --output plots
 
 A directory stands for all the runs in it, at any depth. Runs that differ only in seed and bookkeeping form a group.
-Versions of a script are kept apart, and a seed that is repeated in a group counts once.
+Versions of a script or of a factory's file are kept apart, and a seed that is repeated in a group counts once.
 """
 
 import difflib
@@ -39,6 +39,7 @@ BOOKKEEPING = re.compile(
     "|track|wandb_.*|distributed|coordinator_address|num_processes|process_id"
 )
 UNSET = {"prev_action_reward": False, "cnn": True}  # as in a run whose script had no such flag
+CODE = ("script", "env_source")  # of which a run keeps copies
 MAX_PAIRED = 8
 FEWEST_FOR_IQM = 4
 LINES = ("-", "--", ":", "-.")  # each with ten colours
@@ -100,8 +101,8 @@ def settings(run: Run) -> dict[str, Any]:
     }
     args = {name: value for name, value in args.items() if value is not None}
     env_kwargs = {f"env.{name}": value for name, value in args.pop("env_kwargs", {}).items()}
-    script = "+".join(versions_of(run.path)) or "unknown"
-    return args | env_kwargs | {"init_from": bool(args.get("init_from")), "script": script}
+    code = {name: "+".join(versions_of(run.path, name)) or "unknown" for name in CODE}
+    return args | env_kwargs | code | {"init_from": bool(args.get("init_from"))}
 
 
 def one_for_each_seed(runs: list[Run]) -> list[Run]:
@@ -135,7 +136,7 @@ def group_runs(runs: list[Run]) -> list[Group]:
         each = [settings(members[0]) for members in variants.values()]
         differing = sorted({key for a in each for b in each for key in a if a[key] != b.get(key)})
         is_a_grid = all("=" in members[0].path.parent.name for members in variants.values())
-        if "script" in differing or (differing and not is_a_grid):
+        if set(CODE) & set(differing) or (differing and not is_a_grid):
             warn(f"the runs named {name} on {env_id} differ in {', '.join(differing)}, so they are kept apart")
         pairs = zip(each, variants.values(), strict=True)
         for own, members in sorted(pairs, key=lambda pair: [by_value(pair[0].get(key)) for key in differing]):

@@ -8,6 +8,7 @@
 Repeating a command resumes what was cut off. The exit status is 1 if a mark is missed or a run is unfinished.
 """
 
+import inspect
 import math
 import re
 import shlex
@@ -16,6 +17,7 @@ import sys
 import time
 import zlib
 from dataclasses import replace
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -64,12 +66,16 @@ def commands(task: Task, runs: Path, seeds: int, sweep: bool, fused_step: str | 
 
 
 def is_stale(task: Task, runs: Path, run_dir: Path) -> bool:
-    """Whether a run was trained by another version of the script, which holds the presets too, or with other flags."""
+    """Whether a run has other flags, or another version of its factory or of the script, which holds the presets."""
     if not (run_dir / "script.py").exists():
         return False
     script = load_script(script_file(task, runs))
     if versions_of(run_dir) != [version(Path(script.__file__).read_bytes())]:
         return True
+    if kept := versions_of(run_dir, "env_source"):
+        factory_file = inspect.getfile(import_module(task.env_id.partition(":")[0]))
+        if kept != [version(Path(factory_file).read_bytes())]:
+            return True
     saved = script.saved_args(run_dir)
     wanted = script.parse_args(["--env-id", task.env_id, *task.flags.split()])
     return bool(differences(script, saved, replace(wanted, seed=saved.seed, env_id=saved.env_id)))

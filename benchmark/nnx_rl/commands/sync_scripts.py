@@ -3,13 +3,16 @@
     python benchmark/sync_scripts.py ppo_nnx.py               # into the other three
     python benchmark/sync_scripts.py ppo_nnx.py my_fork.py    # or into these files
 
-Everything below the fold is replaced, and so is a section above it whose heading ends in "(repeated)". Imports that are
-missing are added. A file that you name is first copied to NAME.orig.
+Everything below the fold is replaced, and so is a section above it whose heading ends in "(repeated)". Imports and
+dependencies that are missing are added. A file that you name is first copied to NAME.orig.
 """
 
 import ast
+import json
 import re
 import shutil
+import symtable
+import tomllib
 from pathlib import Path
 
 from nnx_rl.cli import new_parser, replacing, user_path
@@ -18,6 +21,8 @@ from nnx_rl.places import IN_A_CLONE, SCRIPTS
 from nnx_rl.scripts import find_script
 
 ROLLOUTS = "# ---- Rollouts (repeated) ----"  # ES has none
+HEADER = re.compile(r"(?ms)^# /// script\n.*?^# ///\n")
+DROPPED = {"orbax-checkpoint"}  # dependencies that only released scripts had
 
 
 def sections(text: str) -> list[str]:
@@ -54,6 +59,31 @@ def with_imports(text: str, source: str) -> str:
     return text.replace(future, "".join([future, *missing]), 1)
 
 
+def dependencies(header: str) -> dict[str, str]:
+    """The requirements of a script's header, by package."""
+    listed = tomllib.loads(re.sub(r"(?m)^# ///.*|^# ?", "", header)).get("dependencies", [])
+    return {re.split(r"[^\w.-]", requirement)[0].lower(): requirement for requirement in listed}
+
+
+def with_header(text: str, source: str) -> str:
+    """The source's, and the packages that the fork has added to its own."""
+    if not ((old := HEADER.search(text)) and (new := HEADER.search(source))):
+        return text
+    known = dependencies(new[0]).keys() | DROPPED
+    own = [f"#   {json.dumps(line)},\n" for name, line in dependencies(old[0]).items() if name not in known]
+    return text.replace(old[0], new[0].replace("# ]\n", "".join([*own, "# ]\n"])))
+
+
+def lost_names(before: str, after: str) -> list[str]:
+    """Those that the new text takes from its module, and that only the old one defines."""
+    tables = [symtable.symtable(after, "fork", "exec")]
+    wanted = set()
+    for table in tables:
+        tables += table.get_children()
+        wanted |= {symbol.get_name() for symbol in table.get_symbols() if symbol.is_global()}
+    return sorted(wanted & defined(before) - defined(after) - imports(after).keys())
+
+
 def updated(path: Path, source: str) -> str:
     text = path.read_text()
     above, fold, _ = text.partition(FOLD)
@@ -64,19 +94,24 @@ def updated(path: Path, source: str) -> str:
         )
     if not fold:
         raise ValueError(f"{path} is not a script, as it has no fold. Nothing was changed")
-    newest = repeated(source)
+    newest = repeated(SCRIPTS["ppo_nnx"].read_text()) | repeated(source)  # ES lacks some sections
     above = "".join(newest.get(heading(section), section) for section in sections(above))
 
-    guide = next(section for section in sections(text + source) if section.startswith(FOLD))  # its own, if it has one
-    parts = repeated(source.partition(FOLD)[2])
-    rollouts = parts.pop(ROLLOUTS, None) or repeated(find_script("ppo_nnx").read_text())[ROLLOUTS]
-    below = "".join([guide, rollouts if "step_envs" in above else "", *parts.values()])
+    guide = next(section for section in sections(source) if section.startswith(FOLD))
+    parts = [section for title, section in repeated(source.partition(FOLD)[2]).items() if title != ROLLOUTS]
+    below = "".join([guide, newest[ROLLOUTS] if "step_envs" in above else "", *parts])
     if clashes := ", ".join(sorted(defined(above) & defined(below))):
         raise ValueError(f"{path} defines {clashes}, as the repeated part does. Rename yours. Nothing was changed")
     try:
-        return with_imports(above + below, source)
-    except SyntaxError as error:
-        raise ValueError(f"{path} is not valid Python: {error}. Nothing was changed") from error
+        new = with_header(with_imports(above + below, source), source)
+    except (SyntaxError, tomllib.TOMLDecodeError) as error:
+        raise ValueError(f"{path} is not a valid script: {error}. Nothing was changed") from error
+    if lost := ", ".join(lost_names(text, new)):
+        raise ValueError(
+            f"{path} uses {lost}, which the repeated part no longer has. Move that into a section of your own, above "
+            "the fold. Nothing was changed"
+        )
+    return new
 
 
 def main(argv: list[str] | None = None) -> None:
