@@ -8,6 +8,7 @@ import jax
 import pytest
 from helpers import ROOT, failure, kind, tiny, tiny_flags, train
 from jax.extend.core import jaxprs_in_params
+from nnx_rl.upkeep import differences
 
 KEY = jax.random.key(0)
 
@@ -104,7 +105,7 @@ def test_normalised_advantages_need_two_steps_in_a_minibatch(ppo, capsys):
 def test_a_budget_past_two_billion_updates_traces(gradient_script):
     args, env = tiny(gradient_script, "--total-timesteps 2e12")
     init, update = gradient_script.build(args, env)
-    assert "charts/learning_rate" in update.eval_shape(init.eval_shape(KEY))[1].metrics
+    assert "charts/learning_rate" in update.eval_shape(init.eval_shape(KEY))[1][0]
 
 
 def test_env_kwargs_take_an_equals_sign_and_plain_truth_values(one_script):
@@ -137,6 +138,7 @@ def test_a_mistyped_flag_gets_the_nearest(one_script, capsys):
 def test_a_recipe_is_named_flags_that_a_flag_still_overrides(trxl, capsys):
     args = trxl.parse_args(["--env-id", "craftax", "--recipe", "small", "--gamma", "0.9"])
     assert (args.num_envs, args.trxl_dim, args.gamma) == (32, 256, 0.9)
+    assert trxl.parse_args(["--env-id", "craftax", "--recipe", "None"]) == trxl.preset("craftax")
     assert "There are: small, million" in refusal(trxl, capsys, "--recipe large")
 
 
@@ -203,7 +205,7 @@ def test_every_hyperparameter_changes_the_initial_state_or_the_update(script):
 
 
 def test_a_family_has_one_preset_however_its_id_is_spelled(script, capsys):
-    same = lambda a, b: script.differences(a, b) == ["env_id"]
+    same = lambda a, b: differences(script, a, b) == ["env_id"]
     for ours, family in {"BreakoutNoFrameskip-v4": "ALE/Breakout-v5", "gymnasium/Hopper-v5": "Hopper-v5"}.items():
         assert same(script.preset(ours), script.preset(family))
     assert same(script.parse_args(["--env-id", "my:ant", "--preset", "brax/ant"]), script.preset("brax/ant"))

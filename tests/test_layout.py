@@ -8,10 +8,10 @@ import tomllib
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, SCRIPTS, finish, launch, rows, slow, tiny_flags
+from helpers import ROOT, SCRIPTS, failure, finish, launch, rows, slow, tiny_flags, train
 from nnx_rl.commands import sync_scripts
 
-PACKAGES = ["extra_envs", "fused_step", "old_formats", "ssl_env"]
+PACKAGES = ["extra_envs", "fused_step", "nnx_rl", "ssl_env"]
 
 
 def test_repeated_sections_are_identical():
@@ -23,6 +23,16 @@ def test_repeated_sections_are_identical():
         assert all(title.endswith("(repeated) ----") for title in re.findall("(?m)^# ---- .*", below))
     assert min(map(len, copies.values())) == 3
     assert [title for title, sections in copies.items() if len(set(sections)) > 1] == []
+
+
+@pytest.mark.parametrize("path", SCRIPTS, ids=lambda path: path.stem)
+def test_a_script_stays_short(path):
+    """These numbers may only fall."""
+    above, fold, below = path.read_text().partition("# ==== The fold ====")
+    repeated = (fold + below).splitlines()
+    assert len(repeated) <= 1000 and sum(len(line) > 100 for line in repeated) <= 110
+    assert len(above.splitlines()) <= (860 if "trxl" in path.stem else 600)
+    assert "fmt: " not in below and "noqa" not in below  # so the formatter keeps one statement to a line
 
 
 def test_one_command_copies_an_edit_of_the_repeated_part_and_nothing_else():
@@ -50,37 +60,66 @@ def alone(script, flags, status=0):
     return finish(launch("-c", code, *tiny_flags(script, flags)), status)
 
 
-@pytest.mark.parametrize(
-    "env_id",
-    ["toy_envs:clock", *slow("CartPole-v1", "brax/hopper", "craftax-classic")],
-)
+@pytest.mark.parametrize("env_id", ["toy_envs:mixed", *slow("brax/hopper", "craftax-classic")])
 def test_a_lone_copy_trains(one_script, env_id):
     output = alone(one_script, f"--env-id {env_id} --fused-step auto --run-dir run")
-    assert "needs nnx-rl's package fused_step" in output and len(rows("run")) == 4
+    assert "The fused step needs nnx-rl's packages" in output and len(rows("run")) == 4
+
+
+@pytest.fixture
+def no_packages(monkeypatch):
+    for name in PACKAGES:
+        monkeypatch.setitem(sys.modules, name, None)
 
 
 @pytest.mark.slow
-def test_a_lone_copy_names_the_package_that_it_misses(one_script):
-    assert "package fused_step" in alone(one_script, "--fused-step on", 2)
-    assert "packages extra_envs and ssl_env" in alone(one_script, "--env-id LunarLander-v3", 2)
+def test_a_lone_copy_resumes_evaluates_and_acts_as_one_with_the_packages(script, request):
+    flags = "--env-id toy_envs:masked --eval-episodes 2"
+    expected = train(script, "installed", flags)
+    request.getfixturevalue("no_packages")
+    train(script, "lone", f"{flags} --stop-after-updates 2")
+    script.main(["--run-dir", "lone"])
+    assert rows("lone") == rows("installed") and train(script, "lone", flags) | {"wall_time": 0} == expected | {
+        "wall_time": 0
+    }
+    assert script.load_policy("lone")({"action_mask": [1, 0, 0, 0, 1], "clock": [0.0, 0.5]}) == (0, 2)
 
 
-def test_the_loose_files_of_benchmark_are_commands_and_import_no_other():
-    commands = {path.stem: path.read_text() for path in ROOT.glob("benchmark/*.py")}
-    assert [name for name, text in commands.items() if "run_tool(main)" not in text] == ["memory_tasks"]  # an --env-id
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--fused-step on",
+        "--env-id LunarLander-v3",
+        "--env-id ssl/Shoot",
+        "--env-id toy_envs:shifted",
+        "--env-id toy_envs:only_is_terminal",
+        "--env-id toy_envs:named",
+        "--env-id host_envs:Strict",
+        "--init-from other",
+    ],
+)
+def test_a_lone_copy_says_in_one_line_what_needs_the_packages(one_script, no_packages, capsys, flags):
+    (line,) = failure(one_script, capsys, tiny_flags(one_script, flags), 2).splitlines()
+    assert "needs nnx-rl's packages, which `pip install .` installs" in line
+
+
+def test_the_loose_files_of_benchmark_import_no_other():
+    loose = {path.stem for path in ROOT.glob("benchmark/*.py")}
     for path in ROOT.glob("benchmark/**/*.py"):
-        assert not commands.keys() & set(re.findall(r"(?m)^ *(?:from|import) (\w+)", path.read_text())), path
+        assert not loose & set(re.findall(r"(?m)^ *(?:from|import) (\w+)", path.read_text())), path
 
 
 def test_each_script_lists_the_projects_dependencies_and_imports_none_of_its_files():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    own = {path.stem for path in [*ROOT.iterdir(), *ROOT.glob("benchmark/*"), *ROOT.glob("benchmark/lib/*")]}
+    own = {path.stem for path in [*ROOT.iterdir(), *ROOT.glob("benchmark/*")]}
     own -= sys.stdlib_module_names
     assert set(PACKAGES) <= own
     for path in SCRIPTS:
         header = re.search(r"# /// script\n(.*?)# ///", source := path.read_text(), re.DOTALL)[1]
         metadata = tomllib.loads(re.sub("(?m)^# ?", "", header))
-        assert set(metadata["dependencies"]) == {x for x in project["dependencies"] if not x.startswith("pillow")}
+        assert set(metadata["dependencies"]) == {
+            x for x in project["dependencies"] if not x.startswith(("pillow", "orbax"))
+        }
         assert metadata["requires-python"] == project["requires-python"]
         imports = [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Import | ast.ImportFrom)]
         assert not own & {getattr(node, "module", node.names[0].name).split(".")[0] for node in imports}

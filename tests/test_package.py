@@ -118,7 +118,9 @@ def test_installed_a_script_and_every_tool_run_beside_a_users_own_lib_and_benchm
     installed.shell(f"ppo_nnx --env-id lib:make {TINY} --fused-step off --eval-episodes 4 --run-dir run")
     assert "| eval/episodic_length | 5 |" in installed.shell("nnx-rl evaluate run --episodes 4")
     installed.shell("nnx-rl export run --output policy.onnx; nnx-rl fork pqn")
-    installed.shell("nnx-rl check_env nnx_rl.memory_tasks:proof_of_memory; nnx-rl check_fused_step lib:make --steps 100")
+    installed.shell(
+        "nnx-rl check_env nnx_rl.memory_tasks:proof_of_memory; nnx-rl check_fused_step lib:make --steps 100"
+    )
     assert Path("policy.onnx").exists() and Path("pqn_nnx.py").exists()
     assert "name the forks" in installed.shell("nnx-rl sync_scripts pqn_nnx.py", status=2)
     assert "need a clone" in installed.shell("nnx-rl reproduce quick --record", status=2)

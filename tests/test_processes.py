@@ -120,7 +120,7 @@ def test_two_processes_stop_together_and_equal_two_devices(one_script):
         assert "Saved after" in first and "Saved after" not in second
         assert len(rows("run")) == saved_updates() < 200
         processes = pair("--eval-episodes 2")
-        assert ["Over 2 episodes" in finish(process) for process in processes] == [True, False]
+        assert ["eval/episodic_return" in finish(process) for process in processes] == [True, False]
     finally:
         for process in processes:
             process.kill()

@@ -3,11 +3,7 @@
 import gc
 import os
 import re
-import shutil
 import signal
-import subprocess
-import sys
-import sysconfig
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -60,12 +56,36 @@ def test_numpy_numbers_and_paths_are_arguments_too(one_script):
     assert one_script.train(args)["updates"] == 4 and one_script.saved_args("run").seed == 3
 
 
-def test_an_exception_in_the_callback_passes_through_and_frees_the_run(one_script):
+def test_an_exception_in_the_callback_saves_the_run_and_passes_through(one_script):
+    args = one_script.parse_args(tiny_flags(one_script, "--run-dir run", updates=16))
     with pytest.raises(ZeroDivisionError):
-        one_script.train(arguments(one_script, "run"), lambda row, state: len(rows("run")) == 3 and 1 / 0)
-    train(one_script, "run")
-    train(one_script, "whole")
+        one_script.train(args, lambda row, state: len(rows("run")) == 3 and 1 / 0)
+    assert os.listdir("run/checkpoints") == ["3.npz"]
+    one_script.train(args)
+    one_script.train(replace(args, run_dir="whole"))
     assert rows("run") == rows("whole")
+
+
+def test_only_a_boolean_stops_a_run(one_script):
+    answers = iter([1, [object()], "done", 2.5, np.ones(3), None, False, np.True_])
+    args = one_script.parse_args(tiny_flags(one_script, updates=16))
+    assert one_script.train(args, lambda row, state: next(answers))["updates"] == 8
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"fused_step": False}, "--fused-step cannot be False"),
+        ({"norm_obs": "false"}, "--norm-obs cannot be 'false'"),
+        ({"compute_dtype": "Float32"}, "--compute-dtype cannot be 'Float32'.*bfloat16"),
+        ({"seed": 1.5}, "--seed cannot be 1.5"),
+        ({"preset": "brax/ant"}, r"replace\(preset"),
+    ],
+)
+def test_python_gets_the_checks_of_the_command_line(script, changes, words):
+    with pytest.raises(script.UsageError, match=words):
+        script.train(replace(arguments(script, "run"), **changes))
+    assert not os.listdir()
 
 
 @pytest.mark.slow
@@ -202,35 +222,3 @@ def test_a_script_pasted_into_a_cell_trains_and_the_tools_open_its_run(notebook)
         notebook(f"train(parse_args({tiny_flags(load_script(path), f'--run-dir {path.stem}', 1)}))")
         _, args, _, _ = open_policy(Path(path.stem), "latest")
         assert args.exp_name == "notebook" and Path(path.stem, "script.py").read_text() == path.read_text()
-
-
-@pytest.mark.slow
-def test_from_a_wheel_a_study_leads_to_a_figure_and_a_table(tmp_path):
-    """The wheel goes into an environment that borrows our dependencies, but not our editable install."""
-    shutil.copytree(ROOT, "source", ignore=shutil.ignore_patterns(".*", "runs", "build", "*.egg-info"))
-    python = tmp_path / "venv/bin/python"
-    environment = {name: x for name, x in os.environ.items() if name != "PYTHONPATH"}
-    environment["PATH"] = f"{python.parent}{os.pathsep}{os.environ['PATH']}"
-
-    def call(*command):
-        done = subprocess.run(command, env=environment, capture_output=True, text=True)
-        assert done.returncode == 0, done.stdout + done.stderr
-        return done.stdout + done.stderr
-
-    call(sys.executable, "-c", "import os, setuptools.build_meta as b; os.chdir('source'); b.build_wheel('..')")
-    shutil.rmtree("source")
-    call(sys.executable, "-m", "venv", "--without-pip", "venv")
-    call(sys.executable, "-m", "pip", "--python", python, "install", "--no-index", "--no-deps", *Path().glob("*.whl"))
-    (packages,) = Path("venv").glob("lib/*/site-packages")
-    (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
-    assert call(python, "-c", "import ppo_nnx; print(ppo_nnx.__file__)").startswith(str(tmp_path))
-
-    output = call(python, "-c", STUDY)
-    assert "pruned" in output and 0 < len(list(Path("runs").glob("*/result.json"))) < 8
-    call("bash", "-ec", PAPER)
-    table = Path("plots/table.csv").read_text().splitlines()
-    assert [row.split(",")[1:4:2] for row in table[1:]] == [["ppo_nnx", "5"], ["pqn_nnx", "5"]]
-    assert float(table[1].split(",")[4]) > 200 and Path("plots/curves.png").stat().st_size
-    assert "eval" in call("nnx-rl", "evaluate", "--help") and "nnx-rl sweep" in call(
-        "nnx-rl", "sweep", "es_nnx", "--commands"
-    )

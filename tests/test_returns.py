@@ -26,16 +26,20 @@ def random_steps(seed):
     return SimpleNamespace(reward=reward, value=values[:-1], done=done, terminated=done), values, ratio
 
 
+def gae(script, steps, next_value, *rates):
+    return script.gae(steps.reward, steps.value, next_value, steps.terminated, steps.done, *rates)
+
+
 @pytest.mark.parametrize(("terminated", "expected"), [(False, [4.85, 7, -54]), (True, [0.8, -2, -54])])
 def test_gae_bootstraps_a_time_limit_and_not_a_death(ppo, terminated, expected):
-    assert_allclose(ppo.compute_gae(worked(terminated), NEXT_VALUE, 0.9, 0.5), expected, rtol=1e-6)
+    assert_allclose(gae(ppo, worked(terminated), NEXT_VALUE, 0.9, 0.5), expected, rtol=1e-6)
 
 
 @pytest.mark.parametrize("seed", range(5))
 def test_gae_equals_rlax(ppo, seed):
     steps, values, _ = random_steps(seed)
     expected = rlax.truncated_generalized_advantage_estimation(steps.reward, 0.9 * ~steps.done, 0.7, values)
-    assert_allclose(ppo.compute_gae(steps, values[1:], 0.9, 0.7), expected, atol=1e-5)
+    assert_allclose(gae(ppo, steps, values[1:], 0.9, 0.7), expected, atol=1e-5)
 
 
 def test_gae_can_be_pasted_elsewhere(ppo):

@@ -28,6 +28,8 @@ from helpers import (
     train,
     weights,
 )
+from nnx_rl import memory
+from nnx_rl.upkeep import careful
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 SAVE_ALWAYS = "--checkpoint-minutes 0"
@@ -77,13 +79,6 @@ def test_changed_hyperparameters_are_refused(one_script, copies):
     assert contents("part") == before
 
 
-def test_a_changed_script_is_warned_of_and_kept(one_script, copies, capsys):
-    Path("part/script.py").write_text("# older")
-    train(one_script, "part")
-    assert "the script has changed" in capsys.readouterr().out
-    assert [path.read_text() for path in Path("part").glob("script.until-*.py")] == ["# older"]
-
-
 def test_a_newer_format_is_refused(one_script, copies):
     config = Path("part/config.json")
     config.write_text(json.dumps(json.loads(config.read_text()) | {"format_version": 99}))
@@ -129,12 +124,10 @@ def test_a_full_disk_loses_nothing(one_script, copies, monkeypatch):
     assert rows("part") == rows("whole")
 
 
-def test_a_nan_ends_the_run_and_keeps_the_last_good_checkpoint(gradient_script, capsys):
-    flags = f"--env-id toy_envs:clock --env-kwargs nan_at 20 max_steps_in_episode 99 {SAVE_ALWAYS} --run-dir run"
-    with pytest.raises(SystemExit) as stop:
-        gradient_script.main(tiny_flags(gradient_script, flags))
-    message = capsys.readouterr().err
-    assert stop.value.code == 1 and "reward" in message and "step 192" in message
+def test_many_nans_end_the_run_and_keep_the_last_good_checkpoint(one_gradient_script, capsys):
+    flags = f"--env-id toy_envs:clock --env-kwargs nan_at 12 max_steps_in_episode 99 {SAVE_ALWAYS} --run-dir run"
+    message = failure(one_gradient_script, capsys, tiny_flags(one_gradient_script, flags), 1)
+    assert "reward" in message and "in 16 of 24 episodes" in message and "step 192" in message
     assert sorted(os.listdir("run/checkpoints")) == ["1.npz", "2.npz"] and len(rows("run")) == 2
     assert all(np.isfinite(x).all() for x in weights("run").values())
 
@@ -153,20 +146,13 @@ def test_a_folder_with_other_files_is_never_used(one_script):
 
 
 def test_runs_never_share_a_directory(one_script):
-    args = one_script.Args(env_id="brax/ant", exp_name="../up $(x)")
-    first, second = one_script.find_run_dir(args), one_script.find_run_dir(args)
+    args = one_script.Args(exp_name="../up $(x)", fused_step="off")
+    (first, env), (second, _) = one_script.set_up(args), one_script.set_up(args)
+    run = one_script.Run(first, env)
+    first, second = Path(first.run_dir), Path(second.run_dir)
     assert first != second and first.parent == second.parent == Path("runs").resolve()
-    with one_script.locked(first), pytest.raises(one_script.UsageError, match="another process is writing"):
+    with run.lock(), pytest.raises(one_script.UsageError, match="another process is writing"):
         train(one_script, first)
-
-
-def test_init_from_takes_the_policy_and_refuses_another_network(one_script, copies):
-    train(one_script, "next", "--init-from whole --seed 9 --learning-rate 0")
-    agent = lambda run: {name: x for name, x in weights(run).items() if name.startswith("agent")}
-    assert_trees_close(agent("next"), agent("whole"))
-    assert weights("next")["obs_stats.count"] > weights("whole")["obs_stats.count"]
-    with pytest.raises(one_script.UsageError, match="another network"):
-        train(one_script, "other", "--init-from whole --env-id Acrobot-v1")
 
 
 @pytest.mark.slow
@@ -247,18 +233,20 @@ def test_a_flag_that_the_run_does_not_know_counts_as_its_default(one_script, cop
 
 
 def test_a_flipped_bit_in_a_checkpoint_is_found_or_harmless(one_script, copies):
-    args, env = tiny(one_script)
-    like, path, dice = (
-        one_script.build(args, env)[0](jax.random.key(0)),
-        Path("part/checkpoints/3.npz"),
-        random.Random(0),
-    )
-    whole, expected, refused = path.read_bytes(), one_script.load(env, path, like), 0
+    args, env = tiny(one_script, "--run-dir part")
+    like = one_script.build(args, env)[0](jax.random.key(0))
+    path, dice = Path("part/checkpoints/3.npz"), random.Random(0)
+
+    def load():
+        run = careful(one_script.Run)(args, env)
+        return run.restore(like, [path]), run.progress
+
+    whole, expected, refused = path.read_bytes(), load(), 0
     for _ in range(200):
         path.write_bytes(flip(whole, dice.randrange(len(whole)), dice))
         try:
-            state, progress = one_script.load(env, path, like)
-        except one_script.UsageError:
+            state, progress = load()
+        except one_script.RunError:
             refused += 1
         else:  # such as a date in the archive's directory
             assert progress == expected[1]
@@ -304,7 +292,7 @@ def test_brackets_and_a_quoted_tilde_in_a_path(one_script, copies, monkeypatch):
 
 
 def test_a_long_japanese_name_fits_a_directory(one_script):
-    one_script.find_run_dir(one_script.Args(exp_name="実験" * 50)).mkdir(parents=True)
+    Path(one_script.set_up(one_script.Args(exp_name="実験" * 50, fused_step="off"))[0].run_dir).mkdir(parents=True)
     assert "実験" in os.listdir("runs")[0]
 
 
@@ -326,17 +314,17 @@ def test_a_file_system_without_locks_gets_a_warning(one_script, copies, monkeypa
     assert train(one_script, "part")["updates"] == 4 and "cannot be locked" in capsys.readouterr().out
 
 
-def test_snapshots_come_at_the_chosen_interval(one_script):
+def test_snapshots_come_at_the_chosen_interval_and_at_the_end(one_script):
     train(one_script, "run", "--snapshot-interval 3", updates=7)
     steps = [row["global_step"] for row in rows("run")]
-    assert set(os.listdir("run/policies")) == {"latest.npz", f"{steps[2]}.npz", f"{steps[5]}.npz"}
+    assert set(os.listdir("run/policies")) == {"latest.npz", *(f"{steps[n]}.npz" for n in (2, 5, 6))}
 
 
 def test_evaluation_is_not_counted_as_training_time(one_script, monkeypatch):
     clock, late = time.monotonic, []
     monkeypatch.setattr(one_script.time, "monotonic", lambda: clock() + sum(late))
     figures = {"eval/episodic_return": 0, "eval/episodic_return_std": 0}
-    monkeypatch.setattr(one_script, "evaluate", lambda *_, **__: late.append(1e6) or figures)
+    monkeypatch.setattr(one_script, "evaluate", lambda *_: late.append(1e6) or figures)
     assert train(one_script, "run", "--eval-episodes 1 --eval-interval 1")["wall_time"] < 1e6 and len(late) == 5
 
 
@@ -350,7 +338,7 @@ def test_a_loss_that_overflows_ends_the_run(gradient_script, capsys):
     ("name", "options", "message"),
     [
         ("clock", {"nan_at": 2}, "in the reward"),
-        ("blinded", {}, "in the observation"),
+        ("blinded", {}, "or the observation"),
         ("endless", {}, "200,000 steps"),
     ],
 )
@@ -446,3 +434,48 @@ def test_a_finished_runs_damaged_policy_is_written_again(one_script, copies):
     os.truncate("whole/policies/latest.npz", 100)
     train(one_script, "whole")
     assert_trees_close(weights("whole"), before)
+
+
+def test_files_that_are_saved_again_with_sorted_keys_are_the_same_run(one_script, copies):
+    config, log = Path("part/config.json"), Path("part/metrics.jsonl")
+    config.write_text(json.dumps(json.loads(config.read_text()), sort_keys=True, indent=4) + "\n\n", "utf-8-sig")
+    lines = [json.dumps(json.loads(line), sort_keys=True, separators=(",", ":")) for line in log.open()]
+    log.write_text("\n".join(lines) + "\n\n", "utf-8-sig")
+    one_script.main(["--run-dir", "part"])
+    assert rows("part") == rows("whole") and not list(Path("part").glob("damaged-*"))
+
+
+def test_auto_keeps_the_compute_type_that_the_run_recorded(one_script, copies):
+    config = json.loads(Path("part/config.json").read_text()) | {"compute_dtype": "bfloat16"}  # as on a GPU
+    Path("part/config.json").write_text(json.dumps(config))
+    for typed, meant in {"auto": "bfloat16", "float32": "float32"}.items():
+        assert tiny(one_script, f"--run-dir part --compute-dtype {typed}")[0].compute_dtype == meant
+
+
+@pytest.mark.parametrize(
+    ("membership", "limits"),
+    [
+        ("0::/slurm/job/step", {"slurm/job/memory.max": "4096\n", "slurm/job/step/memory.max": "max\n"}),
+        ("5:cpu:/other\n4:memory:/job\n0::/", {"memory/job/memory.limit_in_bytes": "4096\n"}),
+    ],
+)
+def test_sizes_past_a_jobs_memory_limit_are_refused(one_script, monkeypatch, capsys, membership, limits):
+    for name, text in {"membership": membership, **limits}.items():
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_text(text)
+    monkeypatch.setattr(memory, "MEMBERSHIP", Path("membership"))
+    monkeypatch.setattr(memory, "GROUPS", Path())
+    assert memory.available() == 4096
+    assert "GiB, and this job has 0.0" in failure(one_script, capsys, tiny_flags(one_script), 2)
+
+
+def test_an_empty_cache_variable_means_the_usual_place(one_script, monkeypatch):
+    before = jax.config.jax_compilation_cache_dir
+    monkeypatch.setenv("XDG_CACHE_HOME", "")
+    jax.config.update("jax_compilation_cache_dir", None)
+    try:
+        monkeypatch.setattr(one_script, "make_env", lambda *_: sys.exit(jax.config.jax_compilation_cache_dir))
+        with pytest.raises(SystemExit, match=f"^{Path.home()}/.cache/nnx-rl$"):
+            tiny(one_script)
+    finally:
+        jax.config.update("jax_compilation_cache_dir", before)

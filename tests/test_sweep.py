@@ -6,6 +6,7 @@ import os
 import shlex
 from pathlib import Path
 
+import numpy as np
 import pytest
 import scipy.stats
 from helpers import assert_trees_close, contents, failure, forked, kind, rows, slow, tiny_flags, train, weights
@@ -39,15 +40,19 @@ def test_a_sweep_resumes_and_takes_more_seeds_and_a_longer_budget(one_script, ca
     with pytest.raises(ValueError, match="2 seeds"):
         run(one_script, "--run-dir sweep --seeds 1")
 
+    finished, steps = weights("sweep/seed-5"), rows("sweep/seed-5")[-1]["global_step"]
+    for path in Path("sweep/seed-5/policies").glob("[0-9]*"):  # which the releases did not write
+        path.unlink()
     run(one_script, "--run-dir sweep --seeds 3", updates=6)
+    assert_trees_close(dict(np.load(f"sweep/seed-5/policies/{steps}.npz")), finished)
     for seed in (6, 7):
         train(one_script, f"alone-{seed}", f"--seed {seed} {constant}", updates=6)
         assert_same_run(f"sweep/seed-{seed}", f"alone-{seed}")
     assert rows("sweep/seed-5") != rows("sweep/seed-6")
 
 
-def test_a_seed_that_meets_a_nan_fails_alone(one_gradient_script, capsys):
-    flags = "--env-id toy_envs:clock --env-kwargs nan_at 2 nan_above 0.99 --run-dir sweep --seeds 8"
+def test_a_seed_that_meets_many_nans_fails_alone(one_gradient_script, capsys):
+    flags = "--env-id toy_envs:clock --env-kwargs nan_at 2 nan_above 0.86 --run-dir sweep --seeds 8"
     for _ in range(2):
         with pytest.raises(SystemExit, match="of the seeds failed"):
             run(one_gradient_script, flags)
@@ -83,7 +88,7 @@ def test_a_grid_prints_a_command_a_line_and_keeps_text_as_text(capsys):
         ("rate=1", "a flag of the script"),
         ("gamma", "and values"),
         ("cnn=maybe", "true"),
-        ("gamma=0.9,2", "from 0 to 1"),
+        ("gamma=0.9,2", "in the setting gamma=2: .* from 0 to 1"),
     ],
 )
 def test_a_bad_grid_is_refused_before_anything_trains(axis, message):
@@ -118,8 +123,8 @@ FLOATS = {
 
 
 def counted_compilations(script, monkeypatch):
-    seen, compiled = [], script.compiled
-    monkeypatch.setattr(script, "compiled", lambda *x: seen.append(x) or compiled(*x))
+    seen, compiled = [], script.Run.compiled
+    monkeypatch.setattr(script.Run, "compiled", lambda *x: seen.append(x) or compiled(*x))
     return seen
 
 
@@ -147,14 +152,14 @@ def test_a_grid_of_floats_compiles_once_and_its_members_equal_their_lone_runs(na
 @pytest.mark.slow
 def test_a_grid_resumes_with_more_settings_and_is_split_if_it_does_not_fit(one_script, monkeypatch, capsys):
     run(one_script, "--run-dir grid --seeds 2 --grid learning-rate=1e-3,1e-2 --stop-after-updates 2")
-    compiled = one_script.compiled
+    compiled = one_script.Run.compiled
 
-    def small_memory(jitted, argument):
+    def small_memory(run, jitted, argument):
         fits = jitted.__name__ != "update_all" or len(argument[0].key) <= 2
         one_script.require(fits, "these sizes need 9 GiB")
-        return compiled(jitted, argument)
+        return compiled(run, jitted, argument)
 
-    monkeypatch.setattr(one_script, "compiled", small_memory)
+    monkeypatch.setattr(one_script.Run, "compiled", small_memory)
     run(one_script, "--run-dir grid --seeds 2 --grid learning-rate=1e-3,1e-2,3e-2")
     assert "split in two" in capsys.readouterr().out
     for rate in ("1e-2", "3e-2"):

@@ -146,8 +146,13 @@ def test_only_nan_and_infinity_are_not_finite(one_script, values):
 
 
 def test_steps_count_past_two_billion(one_script):
-    progress, report = one_script.Progress(1, 2**31), one_script.Report({}, jnp.full(2, 2**30, jnp.int32), {})
-    assert one_script.make_row(report, progress) == {"global_step": 2**32}
+    run = one_script.Run(*tiny(one_script))
+    run.begin()
+    run.progress.global_step = 2**31
+    run.show = lambda row: None
+    run.record(({}, one_script.Tally(jnp.full(2, 2**30, jnp.int32), {}, jnp.zeros(2), jnp.zeros(2))), None)
+    run.read_report()
+    assert run.row["global_step"] == 2**32
 
 
 @pytest.mark.slow
