@@ -752,8 +752,7 @@ def is_bounded(box: Any) -> np.ndarray:
     return np.broadcast_to(np.float64(box.high) / 2 - np.float64(box.low) / 2 < 5e8, box.shape)
 
 
-def decode(space: Any, action: Array) -> Array:
-    """An action as a Discrete or a Box takes it, and always inside that space."""
+def decode(space: Any, action: Array) -> Array:  # which is always inside the space
     if hasattr(space, "n"):
         return action[0] + getattr(space, "start", 0)
     whole = not jnp.issubdtype(space.dtype, jnp.floating)
@@ -959,6 +958,9 @@ def adapt_plain(env_id: str, options: dict[str, Any], revision: int, find: Calla
     homes = [getattr(type(env), name, type).__module__ for name in ("step", "is_terminal")]
     plain = all(home.startswith(("gymnax.environments", "craftax")) for home in homes)
     require(plain, f"{env_id} is a wrapper, or is not for gymnax 1.1, so it {NEEDS_PACKAGES}")
+    obs, action = (getattr(space(params), "spaces", {}) for space in (env.observation_space, env.action_space))
+    inner = [*obs.values(), *action] if isinstance(obs, dict) else [obs]
+    require(all(hasattr(space, "n") or hasattr(space, "low") for space in inner), f"a nested space {NEEDS_PACKAGES}")
     inherited = getattr(params, "max_steps_in_episode", 0) == 1 != options.get("max_steps_in_episode")
     require(not inherited, "episodes would last one step. Give --env-kwargs max_steps_in_episode")
     return env_id, env, params.replace(**{name: x for name, x in options.items() if name not in takes})
@@ -1392,7 +1394,6 @@ def set_up(args: Args) -> tuple[Args, Env]:
     occupied = path.is_file() or (any(path.glob("[!.]*")) and not (path / "config.json").exists())
     require(not occupied, f"--run-dir {path} holds other files and no run")
     config: dict = read_config(path) if has_trained(path) else {"revision": REVISION, "fused": None}
-
     env = make_env(args.env_id, args.env_kwargs, config.get("revision", 1))
     dtype = config.get("compute_dtype") if args.compute_dtype == "auto" else None
     args = replace(args, env_id=env.id, run_dir=str(path), compute_dtype=dtype or compute_dtype(args))

@@ -30,12 +30,11 @@ def test_a_run_and_its_evaluation_outlast_rare_nans_and_count_them(script, capsy
     flags = f"--env-id rough_envs:flaky --env-kwargs {options} --eval-episodes 1024"
     result = train(script, "run", flags, updates=80)
     assert 0 < sum(row["charts/nan_episodes"] for row in rows("run")) < 20
-    assert (
-        {row["charts/episodic_return"] for row in rows("run")} == {row["info/reward"] + 3 for row in rows("run")} == {4}
-    )
+    assert {(row["charts/episodic_return"], row["info/reward"]) for row in rows("run")} == {(4, 1)}
     assert 0 < result["eval/nan_episodes"] == 1024 - result["eval/episodes"] and result["eval/episodic_return"] == 4
     assert all(np.isfinite(x).all() for x in weights("run").values())
-    assert capsys.readouterr().out.count("has ended an episode") == 1
+    output = capsys.readouterr().out
+    assert output.count("has ended an episode") == 1 and output.count("ranks last") == (kind(script) == "es")
 
 
 @pytest.mark.parametrize(("broken", "begun", "ends"), [(8, 9, False), (9, 899, True), (9, 900, False), (3, 3, True)])

@@ -94,7 +94,7 @@ def test_a_lone_copy_resumes_evaluates_and_acts_as_one_with_the_packages(script,
         "--env-id toy_envs:shifted",
         "--env-id toy_envs:only_is_terminal",
         "--env-id toy_envs:named",
-        "--env-id host_envs:Strict",
+        "--env-id host_envs:Strict --env-kwargs form dict",
         "--init-from other",
     ],
 )

@@ -155,6 +155,11 @@ def careful(plain: Any) -> Any:
             for path in self.dir.glob("checkpoints/*/") if jax.process_index() == 0 else ():
                 shutil.move(path, self.dir / f"checkpoint-of-format-1-{path.name}")
 
+        def show(self, row: dict[str, Any]) -> None:
+            if row.get("charts/nan_members"):
+                script.notice("A member has met NaN or infinity, and ranks last. The metric nan_members counts those.")
+            super().show(row)
+
         def record_history(self) -> None:
             mark_as_trained_here(script.SOURCE)
             mark_as_trained_here(self.env.id.encode())
