@@ -74,6 +74,14 @@ def with_header(text: str, source: str) -> str:
     return text.replace(old[0], new[0].replace("# ]\n", "".join([*own, "# ]\n"])))
 
 
+def with_preset_flag(above: str) -> str:
+    """The repeated part reads Args.preset, which the first scripts with a fold lack."""
+    if "\n    preset: " in above:
+        return above
+    flag = re.findall(r"(?m)^    preset: .*\n", SCRIPTS["ppo_nnx"].read_text())[0]
+    return re.sub(r"(?m)^    env_kwargs: .*\n", lambda line: line[0] + flag, above, count=1)
+
+
 def lost_names(before: str, after: str) -> list[str]:
     """Those that the new text takes from its module, and that only the old one defines."""
     tables = [symtable.symtable(after, "fork", "exec")]
@@ -103,7 +111,7 @@ def updated(path: Path, source: str) -> str:
     if clashes := ", ".join(sorted(defined(above) & defined(below))):
         raise ValueError(f"{path} defines {clashes}, as the repeated part does. Rename yours. Nothing was changed")
     try:
-        new = with_header(with_imports(above + below, source), source)
+        new = with_header(with_imports(with_preset_flag(above) + below, source), source)
     except (SyntaxError, tomllib.TOMLDecodeError) as error:
         raise ValueError(f"{path} is not a valid script: {error}. Nothing was changed") from error
     if lost := ", ".join(lost_names(text, new)):
