@@ -55,6 +55,7 @@ class Counter(gymnasium.Env):
     def reset(self, seed=None, options=None):
         super().reset(seed=seed)
         self.time = 0
+        self.total = self.total if seed is None else 0
         return self.np_random.random(1, "float32"), {}
 
     def step(self, action):
@@ -83,6 +84,7 @@ class Quirky(gymnasium.Env):
     def reset(self, seed=None, options=None):
         super().reset(seed=seed)
         self.obs[:] = 0
+        self.total = self.total if seed is None else 0
         self.info["cost"] = -1
         self.cost = self.cost if seed is None else [0, 0.25][int(self.np_random.integers(2))]
         return self.obs, self.info

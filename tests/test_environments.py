@@ -10,7 +10,7 @@ import pytest
 from craftax.craftax_env import make_craftax_env_from_name
 from gymnax.wrappers import FlattenObservationWrapper
 from gymnax.wrappers.purerl import GymnaxWrapper
-from helpers import failure, rows, tiny_flags, train
+from helpers import failure, rows, slow, tiny_flags, train
 
 KEY = jax.random.key(0)
 
@@ -58,7 +58,7 @@ def test_craftax_reports_timeouts_deaths_and_achievements(one_script, env_id, pa
     assert len(env.extras) == len(achievements)
     for achievement in achievements:
         earned = before.replace(achievements=before.achievements.at[achievement.value].set(True))
-        extras = dict(zip(env.extras, step(KEY, earned, idle(env))[-1].tolist(), strict=True))
+        extras = step(KEY, earned, idle(env))[-1]
         assert {name: x for name, x in extras.items() if x} == {f"Achievements/{achievement.name.lower()}": 100}
 
 
@@ -77,7 +77,7 @@ def test_a_wrapper_of_craftax_keeps_its_abilities(one_script):
 def test_craftax_scores(one_script):
     env = one_script.make_env("craftax-classic")
     rates = [100.0] * 11 + [0.0] * 11
-    episodes = one_script.Stats(jnp.array([4.0]), jnp.array([[11, 200, *rates]]), jnp.zeros((1, 24)))
+    episodes = one_script.Stats(jnp.full((1, 24), 4.0), jnp.array([[11, 200, *rates]]), jnp.zeros((1, 24)))
     metrics = one_script.episode_metrics(env, episodes)
     assert metrics["charts/score"] == 50 and metrics["charts/crafter_score"] == pytest.approx(101**0.5 - 1)
 
@@ -121,7 +121,7 @@ def test_brax_swimmer_gets_the_one_backend_that_it_has(one_script):
 def test_a_pool_hands_out_each_world_once_and_counts_reuse(one_gradient_script):
     script, env = one_gradient_script, one_gradient_script.make_env("toy_envs:pooled")
     envs = script.begin_rollout(env, jax.vmap(env.start)(jax.random.split(KEY, 8)), 1, jax.random.key(1))
-    worlds, handed, step = envs.pool.worlds.state.label.tolist(), [], jax.jit(script.step_envs, static_argnums=0)
+    worlds, handed, step = envs.pool[0].state.label.tolist(), [], jax.jit(script.step_envs, static_argnums=0)
     assert len(worlds) == 8
     for ending, reused in [([], 0), ([5], 0), ([0, 7], 0), (range(8), 3)]:
         done, before = np.isin(np.arange(8), ending), envs.state.label
@@ -214,19 +214,17 @@ def observations(env, count):
 
 
 def test_an_observation_wrapper_is_obeyed_and_a_time_limit_has_the_final_observation(one_script):
-    assert observations(one_script.make_env("toy_envs:shifted"), 5)[:, 0].tolist() == [50, 51, 52, 53, 54, 5]
+    assert observations(one_script.make_env("toy_envs:shifted"), 5)[:, 0].tolist() == [50, 51, 52, 53, 54, 55]
 
 
 def test_a_state_field_that_starts_as_an_integer_can_become_a_float(one_script):
     assert observations(one_script.make_env("toy_envs:trail"), 3)[:, 1].tolist() == [0, 0, 0.25, 0.5]
 
 
-@pytest.mark.parametrize("name", ["five_values", "only_is_terminal", "timeless"])
-def test_an_environment_for_gymnax_0_trains_with_one_notice(one_script, capsys, name):
-    one_script.notice.cache_clear()
+@pytest.mark.parametrize("name", ["five_values", *slow("only_is_terminal", "timeless")])
+def test_an_environment_for_gymnax_0_trains(one_script, name):
     train(one_script, "run", f"--env-id toy_envs:{name}")
     assert {row["charts/episodic_length"] for row in rows("run")} == {3}
-    assert capsys.readouterr().out.count("count as deaths") == 1
 
 
 def test_an_info_key_under_faults_is_logged_like_any_other(one_script):

@@ -17,6 +17,7 @@ from gymnasium import spaces
 from helpers import failure, finish, launch, rows, tiny_flags, train, wait_for_rows
 from host_envs import ACTIONS, OBSERVATIONS
 from nnx_rl.commands import evaluate, export, sweep
+from nnx_rl.commands.check_env import random_action
 from nnx_rl.runs import read_run
 from PIL import Image
 
@@ -59,7 +60,7 @@ def test_observations_lose_nothing_and_actions_are_inside_their_space(one_script
         pixels = OBSERVATIONS[kind].dtype == np.uint8
         np.testing.assert_allclose(obs, expected / 255 if pixels else expected, rtol=1e-6)
         assert (envs.timestep.stored[0].dtype == np.uint8) == pixels
-    action = jax.vmap(env.random_action)(KEYS) * (1 if env.choices else 3)
+    action = jax.vmap(lambda key: random_action(env, key, None))(KEYS) * (1 if env.choices else 3)
     assert jax.jit(jax.vmap(env.advance))(KEYS, envs, action)[1].reward.all(), ACTIONS[kind]
 
 

@@ -5,6 +5,7 @@ import json
 import os
 import signal
 import time
+from collections import namedtuple
 from pathlib import Path
 
 import extra_envs
@@ -19,6 +20,7 @@ from nnx_rl.commands import check_env
 from test_gymnasium import assert_gone, workers_of
 
 KEYS = jax.random.split(jax.random.key(0), 8)
+Step = namedtuple("Step", "obs state reward terminated done info")
 PAIR = "--num-envs 2 --num-steps 32"
 
 
@@ -33,25 +35,29 @@ def play(script, habit, steps, workers=False, count=8):
         state = jax.jit(jax.vmap(env.reset))(KEYS[:count])[1]
         step = jax.jit(jax.vmap(env.step))
         for _ in range(steps):
-            last = jax.device_get(step(KEYS[:count], state, np.zeros((count, 1), "int32")))
+            last = Step(*jax.device_get(step(KEYS[:count], state, np.zeros((count, 1), "int32"))))
             state = last.state
         return last
 
 
 @pytest.mark.parametrize("form", ["flat", *slow("dict", "tuple", "method", "info")])
 def test_no_illegal_move_is_made_in_training_evaluation_or_use(one_gradient_script, form):
-    options = {"form": form} | ({"masks": True} if form in ("method", "info") else {})
-    pairs = " ".join(f"{name} {value}" for name, value in options.items())
-    result = train(one_gradient_script, "run", f"--env-id host_envs:Strict --env-kwargs {pairs} --eval-episodes 16")
+    result = train(one_gradient_script, "run", f"--env-id host_envs:Strict --env-kwargs form {form} --eval-episodes 16")
     assert result["eval/episodes"] == 16 and 1 < result["eval/episodic_return"] < 4
-    if "masks" not in options:
-        env, act = host_envs.Strict(form), one_gradient_script.load_policy("run", greedy=False)
-        assert all(env.step(act(env.reset(seed=seed)[0], first=True))[1] == 1 for seed in range(8))
+    env, act = host_envs.Strict(form), one_gradient_script.load_policy("run", greedy=False)
+    for seed in range(8):
+        obs, _ = env.reset(seed=seed)
+        if form in ("method", "info"):
+            with pytest.raises(ValueError, match="trained with masks"):
+                act(obs, first=True)
+            obs = {"action_mask": np.concatenate(env.masks), "observation": obs}
+        assert env.step(act(obs, first=True))[1] == 1
 
 
-def test_a_mask_that_is_offered_and_not_used_is_noted(one_script, capsys):
-    assert one_script.make_env("Taxi-v4").mask is None and "masks True" in capsys.readouterr().out
-    env = one_script.make_env("Taxi-v4", {"masks": True})
+def test_a_mask_that_is_offered_is_used_unless_a_run_began_without_it(one_script):
+    assert one_script.make_env("Taxi-v4", {"masks": False}).mask is None
+    assert one_script.make_env("Taxi-v4", revision=2).mask is None
+    env = one_script.make_env("Taxi-v4")
     _, info = gymnasium.make("Taxi-v4").reset(seed=int(jax.random.bits(KEYS[0])))
     assert jax.jit(env.reset)(KEYS[0])[0][:6].tolist() == info["action_mask"].tolist()
 
@@ -59,7 +65,7 @@ def test_a_mask_that_is_offered_and_not_used_is_noted(one_script, capsys):
 def test_an_array_and_an_info_that_are_edited_in_place_keep_their_final_values(one_script):
     last = play(one_script, "none", 3)
     costs = [[0, 0.25][np.random.default_rng(int(jax.random.bits(key))).integers(2)] for key in KEYS]
-    assert (last.obs == 3).all() and last.info[:, 0].tolist() == costs and set(costs) == {0, 0.25}
+    assert (last.obs == 3).all() and last.info["info/cost"].tolist() == costs and set(costs) == {0, 0.25}
 
 
 def test_a_large_integer_a_reward_in_a_column_and_a_constructor_that_sets_a_handler(one_script):
@@ -91,7 +97,7 @@ def test_an_evaluation_does_not_move_the_global_streams_of_training(one_gradient
     [
         ("--env-id host_envs:shared", "the same object each time"),
         (quirky("old"), "shimmy"),
-        ("--env-id host_envs:Strict --env-kwargs form method", "an illegal move"),
+        ("--env-id host_envs:Strict --env-kwargs form method masks False", "an illegal move"),
         ("--env-id host_envs:Counter --env-kwargs masks True", "needs a method action_masks"),
         ("--env-id Pong-v5", "ALE/Pong-v5"),
     ],

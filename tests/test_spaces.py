@@ -3,13 +3,16 @@
 import json
 from pathlib import Path
 
+import extra_envs
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 import toy_envs
+from extra_envs.nesting import nested
 from gymnasium import spaces
 from helpers import failure, kind, rows, tiny_flags, train
+from nnx_rl.commands.check_env import random_action
 
 LARGEST = float(np.finfo(np.float32).max)
 
@@ -38,7 +41,8 @@ def random_space(random, leaves, depth=2):
 
 
 def env_with(script, **methods):
-    return script.Env("test", *toy_envs.variant(**methods)())
+    env, params = toy_envs.variant(**methods)()
+    return script.Env("test", extra_envs.make_plain(env, params), params)
 
 
 def acting_in(script, space):
@@ -66,7 +70,7 @@ def test_an_action_is_always_inside_its_space(one_script, seed):
     random = np.random.default_rng(seed)
     space = random_space(random, [random_box if seed % 3 else random_discrete])
     env = acting_in(one_script, space)
-    actions = jax.vmap(env.random_action)(jax.random.split(jax.random.key(seed), 20))
+    actions = jax.vmap(lambda key: random_action(env, key, None))(jax.random.split(jax.random.key(seed), 20))
     scales = 1 if env.choices else np.float32(10.0 ** random.choice([0, 1, 9, 38], (20, 1)))
     decoded = jax.device_get(jax.jit(jax.vmap(env.decode))(actions * scales))
     for leaf, values in zip(jax.tree.leaves(env.action_space), jax.tree.leaves(decoded), strict=True):
@@ -105,8 +109,8 @@ def test_an_observation_can_be_read_back_from_its_storage(one_script, seed):
     space = random_space(np.random.default_rng(seed), [random_box, random_discrete, pixels])
     space.seed(seed)
     env, obs = seeing(one_script, space), small_sample(space)
-    stored = jax.jit(lambda obs: env.pack(env.encode(obs)))(obs)
-    flat, leaves = np.array(one_script.TimeStep(stored, 0, 0, 0).obs), one_script.leaves_by_name(env.obs_space)
+    stored = jax.jit(lambda obs: env.pack(env.encode(obs)))(getattr(env.source[0], "flat_obs", lambda x: x)(obs))
+    flat, leaves = np.array(one_script.TimeStep(stored, 0, 0, 0).obs), one_script.leaves_by_name(nested(space))
     for name, expected in one_script.leaves_by_name(obs).items():
         start, shape = env.parts[name.replace(".", "/")]
         found = flat[start : start + int(np.prod(shape))].reshape(shape)
@@ -143,4 +147,5 @@ def test_a_mask_that_allows_nothing_is_an_error(script, capsys):
 def test_a_flat_mask_follows_the_order_of_a_dict_of_actions(script):
     env = script.make_env("toy_envs:named")
     obs = env.encode({"action_mask": np.array([1, 0, 0, 0, 1], bool), "clock": np.zeros(2)})
-    assert env.decode(env.branches.logits(jnp.zeros(env.num_outputs), obs).argmax(-1)) == {"turn": 0, "fire": 2}
+    action = env.decode(env.branches.logits(jnp.zeros(env.num_outputs), obs).argmax(-1))
+    assert env.source[0].nested_action(action) == {"turn": 0, "fire": 2}

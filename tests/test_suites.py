@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import failure
+from nnx_rl.commands.check_env import random_action
 
 KEYS = jax.random.split(jax.random.key(0), 16)
 
@@ -15,9 +16,7 @@ def play(env, steps):
     """Random legal actions -> each step's state before, action and outcome."""
 
     def step(envs, key):
-        action = env.random_action(key)
-        if env.mask:
-            action = jax.random.categorical(key, env.branches.logits(jnp.zeros(env.num_outputs), envs.timestep.obs))
+        action = random_action(env, key, envs.timestep.obs)
         after, outcome = env.advance(key, envs, action)
         return after, (envs.state, action, outcome)
 

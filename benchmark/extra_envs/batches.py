@@ -1,7 +1,8 @@
-"""Many players: in this process, or each in a process of its own."""
+"""Many players: in this process, or shared among worker processes."""
 
 import _signal  # type: ignore[import-not-found]
 import contextlib
+import math
 import multiprocessing
 import os
 import signal
@@ -17,6 +18,7 @@ import cloudpickle
 from extra_envs.player import EnvironmentFailure, Player, Recipe, Result, own_frames
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1)
+MAX_WORKERS = 64
 GRACE_SECONDS = 5  # for a worker's step, once the run has been told to stop
 
 
@@ -59,13 +61,13 @@ def end_with_parent() -> None:
     os._exit(1)
 
 
-def work(pipe: Connection, recipe: bytes, seed: int) -> None:
-    """Answer each list of one action. An empty list ends it."""
+def work(pipe: Connection, recipe: bytes, seeds: list[int]) -> None:
+    """Answer each list of actions. An empty list ends it."""
     ignore_stop_signals()
     threading.Thread(target=end_with_parent, daemon=True).start()
     with contextlib.suppress(EOFError, ConnectionError):
         try:
-            batch = Local(cloudpickle.loads(recipe), [seed])
+            batch = Local(cloudpickle.loads(recipe), seeds)
             ignore_stop_signals()  # whatever the constructor has installed
             pipe.send(batch.first_obs)
             while actions := pipe.recv():
@@ -109,11 +111,14 @@ class Workers:
         self.alarm = alarm
         self.pipes: list[Connection] = []
         self.processes = []
+        size = math.ceil(len(seeds) / MAX_WORKERS)
+        self.shares = [slice(start, start + size) for start in range(0, len(seeds), size)]
         with mock.patch.dict(os.environ, JAX_PLATFORMS="cpu"):  # or each would claim a GPU's memory
-            for seed in seeds:
+            for share in self.shares:
                 pipe, theirs = context.Pipe()
                 self.pipes.append(pipe)
-                self.processes.append(context.Process(target=work, args=(theirs, cloudpickle.dumps(recipe), seed)))
+                inputs = theirs, cloudpickle.dumps(recipe), seeds[share]
+                self.processes.append(context.Process(target=work, args=inputs))
                 self.processes[-1].start()
                 theirs.close()
         try:
@@ -126,8 +131,9 @@ class Workers:
         """Send any actions, and take an answer from each worker."""
         answers = []
         try:
-            for pipe, action in zip(self.pipes, actions, strict=False):
-                pipe.send([action])
+            for pipe, share in zip(self.pipes, self.shares, strict=True):
+                if actions:
+                    pipe.send(actions[share])
             for pipe in self.pipes:
                 self.alarm.wait_for(pipe)
                 if isinstance(answer := pipe.recv(), EnvironmentFailure):

@@ -15,7 +15,11 @@ from gymnasium import spaces, wrappers
 from extra_envs import robots
 from extra_envs.adapter import NO_LIMIT, limit
 from extra_envs.host import HostEnv
-from extra_envs.player import Recipe
+from extra_envs.options import Called
+from extra_envs.player import Player, Recipe, own_frames
+
+MINIGRID = "(MiniGrid|BabyAI)-.*"
+NO_OPS = 30
 
 
 class Success(gymnasium.Wrapper):
@@ -26,10 +30,11 @@ class Success(gymnasium.Wrapper):
         return obs, reward, terminated, truncated, info | {"success": float(reward) > 0}
 
 
-def minigrid(name: str, pixels: bool = False, num_actions: int = 7, **options: Any) -> gymnasium.Env:
+def minigrid(name: str, pixels: bool = False, num_actions: int | None = None, **options: Any) -> gymnasium.Env:
     """The cells in view, one-hot or as a picture of about 84 x 84. The mission's text is left out."""
     env = Success(gymnasium.make(name, **options))
-    env.action_space = spaces.Discrete(num_actions)  # the first three are left, right and forward
+    if num_actions is not None:
+        env.action_space = spaces.Discrete(num_actions)  # the first three are left, right and forward
     grid: Any = env.unwrapped
     view = grid.agent_view_size
     if pixels:
@@ -44,14 +49,16 @@ def minigrid(name: str, pixels: bool = False, num_actions: int = 7, **options: A
 def atari(name: str, **options: Any) -> gymnasium.Env:
     """Four grey frames of 84 x 84, each action held for four (Machado et al. 2018). Rewards are not clipped."""
     options.setdefault("frameskip", 1)
-    env = wrappers.AtariPreprocessing(gymnasium.make(name, **options))
+    game: Any = gymnasium.make(name, **options)
+    can_wait = game.unwrapped.get_action_meanings()[0] == "NOOP"  # Backgammon and VideoCheckers cannot
+    env = wrappers.AtariPreprocessing(game, noop_max=NO_OPS if can_wait else 0)
     stacked: gymnasium.Env = wrappers.FrameStackObservation(env, 4)
     space = spaces.Box(0, 255, (84, 84, 4), np.uint8)
     return wrappers.TransformObservation(stacked, lambda frames: np.moveaxis(frames, 0, -1), space)
 
 
 FAMILIES: dict[str, tuple[str, str, Callable]] = {  # ids: the module that registers them, its package, their maker
-    "(MiniGrid|BabyAI)-.*": ("minigrid", "minigrid", minigrid),
+    MINIGRID: ("minigrid", "minigrid", minigrid),
     "ALE/.*|.*NoFrameskip-v4": ("ale_py", "ale-py", atari),
     "(Endless-)?(MortarMayhem|MysteryPath|SearingSpotlights).*": ("memory_gym", "memory-gym", gymnasium.make),
 }
@@ -75,8 +82,8 @@ def is_known(env_id: str) -> bool:
     return in_registry or env_id.startswith("gymnasium/") or any(re.fullmatch(ids, env_id) for ids in FAMILIES)
 
 
-def switch(options: dict[str, Any], name: str, default: bool) -> bool:
-    if not isinstance(value := options.pop(name, default), bool):
+def switch(options: dict[str, Any], name: str, default: bool | None) -> bool | None:
+    if not isinstance(value := options.pop(name, default), bool) and value is not default:
         raise ValueError(f"{name} is True or False, not {value!r}")
     return value
 
@@ -88,12 +95,11 @@ def suggest_atari(env_id: str) -> None:
             raise ValueError(f"it is unknown. The nearest is ALE/{env_id}")
 
 
-def make(env_id: str, options: dict[str, Any], find_channels: bool) -> tuple[Any, Any] | None:
+def make(env_id: str, options: dict[str, Any], revision: int, called: Called | None) -> tuple[Any, Any] | None:
     """Of a registered id, or of a factory. A factory may also give a robot."""
-    options = dict(options)
     workers = switch(options, "workers", False)
-    masks = switch(options, "masks", False)
-    find_channels = switch(options, "find_channels", find_channels)
+    masks = switch(options, "masks", None if revision > 2 else False)
+    find_channels = switch(options, "find_channels", revision > 1)
     module, _, name = env_id.rpartition(":")
     steps = None
     can_render = True
@@ -105,20 +111,25 @@ def make(env_id: str, options: dict[str, Any], find_channels: bool) -> tuple[Any
         steps = None if "max_steps_in_episode" in takes else options.pop("max_steps_in_episode", None)
     elif module or is_known(env_id):
         factory = partial(registered, env_id.removeprefix("gymnasium/"))
+        if re.fullmatch(MINIGRID, env_id.removeprefix("gymnasium/")) and revision < 3:
+            options = {"num_actions": 7} | options
     else:
         return None
 
-    sample = factory(**options)
+    factory = partial(factory, **options)
+    if called and called.given != options and isinstance(called.made, gymnasium.Env):
+        called.made.close()
+    sample = called.made if called and called.given == options else factory()
     if robots.is_robot(sample):
-        return robots.adapt(sample, steps or options.get("max_steps_in_episode"))
+        return robots.adapt(sample, factory, steps or options.get("max_steps_in_episode"), revision)
     if any(base.__module__ == "gym.core" for base in type(sample).__mro__):
         raise TypeError("it is an environment of the old gym. Wrap it in one of shimmy's compatibility classes")
     if not isinstance(sample, gymnasium.Env):
         return None
     if steps:
         raise ValueError("max_steps_in_episode is not one of its options. Give it gymnasium's wrapper TimeLimit")
-    with sample, factory(**options) as second:
-        if second.unwrapped is sample.unwrapped:
-            raise ValueError("its factory returns the same object each time. Make a new environment in each call")
-    recipe = Recipe(partial(factory, **options), masks, find_channels)
-    return HostEnv(recipe, workers, can_render), limit(NO_LIMIT)
+    with sample, own_frames():
+        player = Player(Recipe(factory, masks, bool(find_channels)), seed=0, restarts=False)
+    if player.env.unwrapped is sample.unwrapped:
+        raise ValueError("its factory returns the same object each time. Make a new environment in each call")
+    return HostEnv(player, bool(workers), can_render), limit(NO_LIMIT)

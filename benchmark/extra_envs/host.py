@@ -3,8 +3,9 @@
 import atexit
 import contextlib
 import logging
+import math
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -17,11 +18,8 @@ from gymnax.environments import environment
 from jax import Array
 
 from extra_envs.batches import Alarm, Local, Workers
-from extra_envs.masks import offered_mask
-from extra_envs.player import EnvironmentFailure, Player, Recipe, own_frames
+from extra_envs.player import EnvironmentFailure, Player, own_frames
 from extra_envs.spaces import is_batch, rows_of
-
-MAX_WORKERS = 64
 
 # JAX would log such a failure with the frames of its own callbacks. `close` raises it again without them.
 logging.getLogger("jax._src.callback").addFilter(
@@ -43,22 +41,18 @@ class HostEnv(environment.Environment):
 
     on_host = True
 
-    def __init__(self, recipe: Recipe, workers: bool, can_render: bool):
-        with own_frames():
-            sample = Player(recipe, seed=0, restarts=False)
+    def __init__(self, sample: Player, workers: bool, can_render: bool):
         with sample.env:
             for note in sample.observations.notes:
                 print(note, flush=True)
-            unmasked = sample.discrete and not (sample.has_mask or sample.adds_mask)
-            if unmasked and offered_mask(sample.env, sample.info) is not None:
-                print("Note: it offers an action mask, which is used only with --env-kwargs masks True.", flush=True)
             with own_frames():
                 self.statistics = sample.probe()
         self.spaces = sample.observations.space, sample.actions.space
         self.observations, self.actions = sample.observations, sample.actions
         self.own_spaces = sample.observation_space, sample.env.action_space
         self.obs_types = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), sample.obs)
-        self.recipe = recipe._replace(statistics=tuple(self.statistics.values()))
+        self.recipe = sample.recipe._replace(masks=sample.adds_mask, statistics=tuple(self.statistics.values()))
+        self.unlisted: set[str] = set()
         self.frames_per_second = int(sample.env.metadata.get("render_fps") or 10)
         self.can_render = can_render and "rgb_array" in sample.env.metadata.get("render_modes", ())
         self.alarm = Alarm() if workers else None
@@ -75,8 +69,20 @@ class HostEnv(environment.Environment):
     def action_space(self, params: Any) -> gymnasium.Space:
         return self.spaces[1]
 
+    def report_only_what_is_given(self) -> None:
+        """A number that an episode's last `info` lacks becomes NaN. The script.py of a stored run needs a 0 there."""
+        self.recipe = self.recipe._replace(absent=math.nan)
+
+    def in_own_formats(self, act: Callable) -> Callable:
+        def own_act(obs: Any, first: Any = False, reward: Any = None) -> Any:
+            return self.own_action(act(self.plain_obs(obs), first, reward))
+
+        return own_act
+
     def plain_obs(self, obs: Any) -> Any:
         """One observation in the environment's own format, or a vector environment's batch, as a policy takes it."""
+        if self.recipe.masks and not (isinstance(obs, dict) and "action_mask" in obs):
+            raise ValueError('the policy was trained with masks, so give it {"action_mask": mask, "observation": obs}')
         if not is_batch(self.own_spaces[0], obs):
             return self.observations.encode(obs)
         rows = [self.observations.encode(row) for row in rows_of(self.own_spaces[0], obs)]
@@ -139,11 +145,9 @@ class HostEnv(environment.Environment):
             self.streams.pop(self.made, None)
             self.batches.pop(self.made).close()
         alarm = self.alarm if seeds.ndim and not self.batches else None
-        if alarm and seeds.size > MAX_WORKERS:
-            print(f"Note: a batch of more than {MAX_WORKERS} environments steps in this process.", flush=True)
         batch: Local | Workers
         with self.using(self.made + 1):
-            if alarm and seeds.size <= MAX_WORKERS:
+            if alarm:
                 batch = Workers(self.recipe, seeds.tolist(), alarm)
             elif seeds.ndim:
                 batch = Local(self.recipe, seeds.tolist())
@@ -169,7 +173,10 @@ class HostEnv(environment.Environment):
             for over, row in zip(np.ravel(ended), rows, strict=True)
         ]
         with self.using(number):
-            figures, obs, next_obs = zip(*self.batches[number].step(actions), strict=True)
+            figures, obs, next_obs, unlisted = zip(*self.batches[number].step(actions), strict=True)
+        for name in sorted(set().union(*unlisted) - self.unlisted):
+            print(f"Note: {name} is not logged, as no random episode at the start reported it.", flush=True)
+            self.unlisted.add(name)
         table = np.array(figures, np.float32).reshape(*batch_shape, -1)
         return table, self.stacked(list(obs), batch_shape), self.stacked(list(next_obs), batch_shape)
 

@@ -15,6 +15,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
+from extra_envs import UsageError
 from extra_envs.spaces import channels_last
 
 from nnx_rl.cli import new_parser
@@ -41,13 +43,26 @@ class Episodes(NamedTuple):
     seconds: float
 
 
+def random_action(env: Any, key: jax.Array, obs: jax.Array) -> jax.Array:
+    """A legal one, as a policy would give it."""
+    if env.choices:
+        return jax.random.categorical(key, env.branches.logits(jnp.zeros(env.num_outputs), obs))
+    return jax.random.uniform(key, env.no_action.shape, minval=-1)
+
+
 def play(env: Any, count: int, steps: int, seed: int, action_seed: int) -> Episodes:
+    def step_one(key: jax.Array, action_key: jax.Array, obs: jax.Array, state: Any) -> Any:
+        next_obs, after, reward, terminated, done, _ = env.step(key, state, random_action(env, action_key, obs))
+        broken = ~(jnp.isfinite(next_obs).all() & jnp.isfinite(reward))  # which ends an episode in the scripts too
+        done |= broken
+        carried = next_obs, optax.tree.cast_like(after, state)
+        if not env.abilities.on_host:  # the batch goes on, so an ended episode stays as it was before its end
+            carried = optax.tree.where(done, (obs, state), carried)
+        return carried, (next_obs, reward, terminated | broken, done)
+
     @jax.jit
     def step(key: jax.Array, action_key: jax.Array, obs: jax.Array, state: Any) -> Any:
-        action = jax.vmap(env.random_action)(jax.random.split(action_key, count))
-        if env.mask:
-            action = jax.random.categorical(action_key, env.branches.logits(jnp.zeros((count, env.num_outputs)), obs))
-        return jax.vmap(env.step)(jax.random.split(key, count), state, action)
+        return jax.vmap(step_one)(jax.random.split(key, count), jax.random.split(action_key, count), obs, state)
 
     key, reset_key = jax.random.split(jax.random.key(seed))
     first_obs, state = jax.jit(jax.vmap(env.reset))(jax.random.split(reset_key, count))
@@ -58,8 +73,8 @@ def play(env: Any, count: int, steps: int, seed: int, action_seed: int) -> Episo
     started = time.perf_counter()
     while live.any() and len(rows) < steps:
         keys = (jax.random.fold_in(stream, len(rows)) for stream in (key, jax.random.key(action_seed)))
-        obs, state, reward, terminated, done, _ = compiled(*keys, obs, state)
-        rows.append(jax.device_get((obs, reward, terminated, done, live)))
+        (obs, state), (next_obs, reward, terminated, done) = compiled(*keys, obs, state)
+        rows.append(jax.device_get((next_obs, reward, terminated, done, live)))
         live = live & ~np.asarray(done)
     columns: Any = map(np.stack, zip(*rows, strict=True))
     return Episodes._make([np.asarray(first_obs), *columns, time.perf_counter() - started])
@@ -69,20 +84,19 @@ def seen(episodes: Episodes) -> np.ndarray:
     return np.concatenate([episodes.first_obs, episodes.obs[episodes.live]])
 
 
-def entries(script: Any, env: Any, episodes: Episodes) -> Iterator[tuple[str, Any, np.ndarray]]:
+def entries(env: Any, episodes: Episodes) -> Iterator[tuple[str, Any, np.ndarray]]:
     """Each entry of the observation: its name, its space, and the values that the network was given."""
-    spaces = {name.replace(".", "/"): space for name, space in script.leaves_by_name(env.obs_space).items()}
     for name, (start, shape) in env.parts.items():
         values = seen(episodes)[:, start : start + int(np.prod(shape))].reshape(-1, *shape)
-        yield f"observation {name}".strip(), spaces[name.replace(".", "/")], values
+        yield f"observation {name}".strip(), env.obs_space[name], values
 
 
 def is_channels_first(x: np.ndarray) -> bool:
     return x.ndim > 2 and channels_last(x).shape != x.shape
 
 
-def check_observations(script: Any, env: Any, episodes: Episodes) -> Iterator[Finding]:
-    for name, space, values in entries(script, env, episodes):
+def check_observations(env: Any, episodes: Episodes) -> Iterator[Finding]:
+    for name, space, values in entries(env, episodes):
         pixels = space.dtype == np.uint8 and np.max(getattr(space, "high", 0)) == 255
         if not np.isfinite(values).all():
             yield Finding("fault", f"{name} has NaN or infinity", "Guard its divisions, roots and logarithms")
@@ -102,8 +116,8 @@ def check_observations(script: Any, env: Any, episodes: Episodes) -> Iterator[Fi
         yield Finding("fault", "an observation that is said to be binary is not", "Lower its binary_observations")
     if not np.ptp(seen(episodes), axis=0).any():
         yield Finding("note", "the observation never changes", "Check that the step returns the new state's")
-    if "action_mask" in env.parts and isinstance(env.action_space, dict):
-        text = f"the flat action_mask is read in the order of the action space: {', '.join(env.action_space)}"
+    if "action_mask" in env.parts and isinstance(actions := getattr(env.source[0], "own_actions", None), dict):
+        text = f"the flat action_mask is read in the order of the action space: {', '.join(actions)}"
         yield Finding("note", text, "If it has another order, make it a Dict with the same names")
     if env.mask:
         acted_on = np.concatenate([episodes.first_obs, episodes.obs[episodes.live & ~episodes.done]])
@@ -126,7 +140,7 @@ def check_rewards_and_endings(episodes: Episodes) -> Iterator[Finding]:
         remedy = "Give the state a `time` and set max_steps_in_episode, or raise --max-steps"
         yield Finding("note" if ended.any() else "fault", text, remedy)
     elif len(episodes.live) == 1:
-        yield Finding("note", "every episode is one step long", "Set max_steps_in_episode, which is 1 by default")
+        yield Finding("note", "every episode is one step long", "If that is not meant, set max_steps_in_episode")
     elif episodes.terminated[-1].all() and episodes.live.all():
         text = f"every episode terminates at step {len(episodes.live)}"
         yield Finding("note", text, "If that is a time limit, report it through is_truncated, so that it bootstraps")
@@ -146,8 +160,8 @@ def check_seeding(env: Any, episodes: Episodes, steps: int) -> Iterator[Finding]
         yield Finding("note", f"actions change nothing in {steps} steps", "Check that the step uses its action")
 
 
-def describe(script: Any, env: Any, episodes: Episodes) -> Iterator[str]:
-    for name, space, values in entries(script, env, episodes):
+def describe(env: Any, episodes: Episodes) -> Iterator[str]:
+    for name, space, values in entries(env, episodes):
         kind = "one-hot" if hasattr(space, "n") else np.dtype(space.dtype).name
         yield f"{name}: {kind} {list(values.shape[1:])}, seen from {values.min():.3g} to {values.max():.3g}"
     if env.choices:
@@ -176,18 +190,19 @@ def main(argv: list[str] | None = None) -> None:
     try:
         env = script.make_env(options.env_id, parse_pairs(options.env_kwargs))
     except script.UsageError as error:
-        if error.__cause__ is None:
-            raise
-        if not isinstance(error.__cause__, ChildProcessError):  # which has the host's own frames in its message
-            traceback.print_exception(error.__cause__, file=sys.stdout)
-        print(f"\nfault: {error.__cause__}\n  docs/environments.md lists what an environment must give.")
+        if isinstance(error.__cause__, UsageError):
+            raise error.__cause__ from None
+        cause = error.__cause__ or error
+        if error.__cause__ and not isinstance(cause, ChildProcessError):  # whose message has the host's frames
+            traceback.print_exception(cause, file=sys.stdout)
+        print(f"\nfault: {cause}\n  docs/environments.md lists what an environment must give.")
         sys.exit(1)
     steps = min(options.max_steps, max(1, MAX_VALUES // (options.episodes * env.obs_size)))
     with closing(env):
         episodes = play(env, options.episodes, steps, seed=0, action_seed=1)
-        print(env.id, *describe(script, env, episodes), sep="\n  ")
+        print(env.id, *describe(env, episodes), sep="\n  ")
         findings = [
-            *check_observations(script, env, episodes),
+            *check_observations(env, episodes),
             *check_rewards_and_endings(episodes),
             *check_seeding(env, episodes, min(len(episodes.live), 50)),
         ]
