@@ -2,6 +2,7 @@
 
 import re
 
+import fused_step
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -16,8 +17,7 @@ KEYS = jax.random.split(jax.random.key(0), 4)
 @pytest.mark.parametrize(("name", "mode"), [("clock", "off"), ("pooled", "off"), *slow(("clock", "on"))])
 def test_each_environment_keeps_its_own_parameters_across_resets(one_gradient_script, name, mode, capsys):
     script = one_gradient_script
-    env = script.make_env(f"toy_envs:{name}")
-    script.accelerate(env, mode, 4)
+    env = fused_step.accelerate(script.make_env(f"toy_envs:{name}"), mode, 4, print)
     limits, offsets = np.int32([2, 3, 4, 9]), np.float32([0, 10, 20, 30])
 
     @jax.jit
@@ -35,6 +35,7 @@ def test_each_environment_keeps_its_own_parameters_across_resets(one_gradient_sc
     assert (seen == time + offsets).all() and (done == (time == 0)).all() and not terminated.any()
     _, (seen, _, _) = play(envs._replace(params=envs.params | {"offset": -envs.params["offset"]}))
     assert (seen == np.arange(9, 17)[:, None] % limits - offsets).all() and play._cache_size() == 1
+    assert env.kernel_faults(envs, True) == {}
     assert ("With varied parameters, the fused step is used" in capsys.readouterr().out) == (mode == "on")
 
 

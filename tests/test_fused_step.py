@@ -1,17 +1,22 @@
 """The fused step on real environments, inside JAX's transformations, and from the scripts."""
 
+import copy
+import itertools
+import time
 from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
 
 import fused_step
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from fused_step import selection
-from fused_step.comparison import Judge, nudged
-from fused_step.emitters.text import OPERATORS
+import toy_envs
+from fused_step import estimate, selection
+from fused_step.comparison import Judge
 from helpers import assert_trees_close, failure, finish, launch, rows, slow, tiny_flags, train, weights
-from nnx_rl import kernels
+from measuring import kernels
 from nnx_rl.commands import check_fused_step, evaluate, sweep
 
 SMALL = [
@@ -28,23 +33,23 @@ MINATAR = [f"{game}-MinAtar" for game in ("Asterix", "Breakout", "Freeway", "Sea
 
 @pytest.mark.parametrize("env_id", [*SMALL[:3], *slow(*SMALL[3:], *MINATAR, "craftax-classic")])
 def test_an_environment_equals_its_own_step(one_script, env_id):
-    judge = check_fused_step.check(one_script.make_env(env_id), "cpu", rows=8, steps=120, scene_steps=1000).judge
-    assert judge.differing_steps == 0, judge.differing_fields
+    found = check_fused_step.check(one_script.make_env(env_id), "cpu", rows=8, steps=120, scene_steps=1000)
+    assert not found.fault, found.fault.fields
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("target", ["warp", "rows"])
 @pytest.mark.parametrize("env_id", ["ssl/ShootReal", "Asterix-MinAtar", "Seaquest-MinAtar"])
 def test_the_other_targets_do_too(one_script, env_id, target):
-    judge = check_fused_step.check(one_script.make_env(env_id), target, rows=4, steps=60, scene_steps=1000).judge
-    assert judge.inexact_steps == 0, judge.differing_fields
+    found = check_fused_step.check(one_script.make_env(env_id), target, rows=4, steps=60, scene_steps=1000)
+    assert found.judge.inexact_steps == 0, found.fault
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("target", ["warp", "cpu"])
 def test_craftax_equals_its_own_step_at_every_action_floor_and_achievement(one_script, target):
     found = check_fused_step.check(one_script.make_env("craftax"), target, rows=32, steps=400, scene_steps=2)
-    assert found.judge.inexact_steps == 0, found.judge.differing_fields
+    assert found.judge.inexact_steps == 0, found.fault
     assert (found.actions, found.floors, found.achievements) == ({*range(43)}, {*range(9)}, {*range(67)})
 
 
@@ -52,28 +57,8 @@ def test_craftax_equals_its_own_step_at_every_action_floor_and_achievement(one_s
 @pytest.mark.parametrize("backend", ["positional", "spring", "generalized", "mjx", "playground"])
 def test_each_physics_backend_equals_its_own_step_up_to_rounding(one_script, backend):
     name = ("playground/CartpoleBalance",) if backend == "playground" else ("brax/hopper", {"backend": backend})
-    judge = check_fused_step.check(one_script.make_env(*name), "cpu", rows=16, steps=100, scene_steps=50).judge
-    assert judge.differing_steps == 0, judge.differing_fields
-
-
-@pytest.mark.parametrize(
-    ("fault", "fields"),
-    [
-        (lambda x, n: (x * (1 + 2e-7), n), []),
-        (lambda x, n: (x * 1.001, n), ["0"]),
-        (lambda x, n: (x.at[3].set(jnp.nan), n), ["0"]),
-        (lambda x, n: (x, n.at[5].add(1)), ["1"]),
-    ],
-)
-def test_the_judge_lets_rounding_pass_and_nothing_more(fault, fields):
-    step = lambda x, n: (jnp.sin(100 * x), n + 1)  # which makes one ulp a hundred
-    before = (jnp.linspace(1.1, 1.9, 1000), jnp.arange(1000))
-    judge = Judge()
-    judge.add(step(*before), fault(*step(*before)), step(*nudged(jax.random.key(0), before)))
-    assert list(judge.differing_fields) == fields
-    judge = Judge()
-    judge.add(step(*before), step(*nudged(jax.random.key(1), before)), step(*nudged(jax.random.key(0), before)))
-    assert judge.inexact_steps > 0 == judge.differing_steps
+    found = check_fused_step.check(one_script.make_env(*name), "cpu", rows=16, steps=100, scene_steps=50)
+    assert not found.fault, found.fault.fields
 
 
 def walk(key, state, action):
@@ -134,64 +119,124 @@ def test_the_fallback_unrolls_nested_loops_and_keeps_the_result():
     assert ["while" in jax.jit(f).lower(2).as_text() for f in (step, fused_step.unroll(step))] == [True, False]
 
 
-def test_the_start_up_comparison_catches_a_wrong_kernel_and_is_cached(monkeypatch, tmp_path):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    assert "up to rounding in 4,096 of 4,096" in fused_step.select("on", walk, start, random_action).note
-    with monkeypatch.context() as patch:
-        patch.setattr(selection, "compare", lambda *_: pytest.fail("it is compared again"))
-        assert fused_step.select("on", walk, start, random_action).replace_rows
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "another"))
-    monkeypatch.setitem(OPERATORS, "xor", "|")
-    with pytest.raises(RuntimeError, match="differs from the plain step"):
-        fused_step.select("on", walk, start, random_action)
-    assert fused_step.select("auto", walk, start, random_action, rows=64).step is walk
+def chosen(env, mode="auto", rows=64):
+    """Whether the kernel is taken, and the one line that says so."""
+    lines = []
+    result = fused_step.accelerate(env, mode, rows, lines.append)
+    (line,) = lines
+    assert "\n" not in line and "times" not in line and line.startswith("The fused step is used") == result.fused
+    return result.fused, line
+
+
+def paying(script, reward):
+    return script.Env("toy", *toy_envs.variant(reward=lambda self, state, action: reward(state.label))())
 
 
 @pytest.mark.parametrize(
-    ("proven", "step", "seconds", "words"),
+    ("env_id", "takes"),
     [
-        (False, walk, 0.5, "not used: it is not yet fully checked on a GPU"),
-        (True, walk, 0.5, "is used: it is 2.0 times"),
-        (True, walk, 2.0, "not used: it is only 0.5 times"),
-        (True, lambda key, state, action: (state, jnp.fft.fft(state)), 0.5, "not used: it does not cover"),
+        ("CartPole-v1", False),
+        ("Breakout-MinAtar", True),
+        *slow(*((x, True) for x in [MINATAR[0], *MINATAR[2:], "ssl/GoToPose"])),
     ],
 )
-def test_auto_on_a_gpu_takes_only_a_proven_and_faster_kernel(monkeypatch, tmp_path, proven, step, seconds, words):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+def test_the_estimate_agrees_with_the_recorded_speeds(one_script, env_id, takes):
+    env = one_script.make_env(env_id)
+    work = Judge(env.advance, selection.step_types(env)).work
+    assert [estimate.objection(work, rows) is None for rows in (4, 64, 4096)] == [takes] * 3
+
+
+def test_auto_declines_matrix_products_and_empty_lanes(one_script, takes_tiny_steps):
+    takes_tiny_steps(True)
+    dense = paying(one_script, lambda x: (jnp.full(200, x) @ np.tri(200, dtype="float32")).sum())
+    assert "mostly matrix products" in chosen(dense)[1]
+    wide = paying(one_script, lambda x: jnp.sin(x * jnp.arange(50_000)).sum())
+    assert "a batch of 1 would leave" in chosen(wide, rows=1)[1]
+
+
+def test_the_choice_reads_no_clock_and_compiles_no_plain_step(one_script, monkeypatch):
+    monkeypatch.setattr(Judge, "run", lambda *_: pytest.fail("training would wait for the plain step"))
+    envs = [one_script.make_env(name) for name in ("Acrobot-v1", "CartPole-v1")]
+    for tick in (1e-9, 1e3):
+        monkeypatch.setattr(time, "perf_counter", itertools.count(0, tick).__next__)
+        assert [chosen(env, rows=4)[0] for env in envs] == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("proven", "reward", "words"),
+    [
+        (False, lambda x: x, "not used: it is not yet fully checked on a GPU"),
+        (True, lambda x: x, "is used"),
+        (True, lambda x: jnp.fft.fft(jnp.full(2, x))[0].real, "not used: it does not cover"),
+    ],
+)
+def test_auto_on_a_gpu_takes_only_a_proven_kernel(one_script, monkeypatch, proven, reward, words):
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     monkeypatch.setattr(selection, "default_target", lambda: "cpu")
     monkeypatch.setattr(selection, "PROVEN_ON_A_GPU", proven)
-    monkeypatch.setattr(selection, "compare", lambda *_: selection.Comparison(100, 0, [], 1.0, seconds))
-    chosen = fused_step.select("auto", step, start, random_action)
-    assert words in chosen.note and "\n" not in chosen.note and bool(chosen.replace_rows) == words.startswith("is used")
+    assert words in chosen(paying(one_script, reward))[1]
+
+
+def test_the_plain_step_on_a_gpu_is_unrolled_and_keeps_an_ended_episode_as_it_was(one_script, monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    env = paying(one_script, lambda x: jax.lax.scan(lambda x, _: (jnp.sin(x), None), x, length=3)[0])
+    plain = fused_step.accelerate(env, "off", 4, pytest.fail)
+    key = jax.random.key(0)
+    envs = env.start(key)
+    args = (True, key, envs._replace(state=envs.state.replace(time=jnp.int32(4))), env.no_action)
+    assert ["while" in jax.jit(each.advance_if).lower(*args).as_text() for each in (env, plain)] == [True, False]
+    after, outcome = plain.advance_if(*args)
+    assert outcome.done and after.state.time == 4
+
+
+def test_accelerate_changes_nothing_and_its_result_may_be_copied(one_script):
+    env = one_script.make_env("toy_envs:clock")
+    env.play = "compiled with the plain step"
+    before = dict(vars(env))
+    for mode in ("on", "off"):
+        result = fused_step.accelerate(env, mode, 4, print, "absent")
+        twin = copy.copy(result)
+        twin.kernel_faults = None
+        assert vars(env).keys() == before.keys() and all(vars(env)[name] is x for name, x in before.items())
+        assert twin.fused is (mode == "on") and twin.id == env.id and not hasattr(twin, "play")
+        assert result.kernel_faults(None, True) == {} and not Path("absent").exists()
+
+
+def test_the_plain_environment_replaces_rows_as_the_script_does(one_script):
+    env = one_script.make_env("toy_envs:pooled")
+    random = np.random.default_rng(0)
+    args = ({"x": random.random((130, 3))}, {"x": random.random((9, 3))}, random.integers(-9, 9, 130).clip(-1))
+    plain = fused_step.accelerate(env, "off", 130, pytest.fail)
+    assert_trees_close(jax.jit(plain.replace_rows)(*args), jax.jit(env.replace_rows)(*args))
+
+
+def test_a_script_of_an_earlier_release_is_told_how_to_get_the_kernel():
+    env = SimpleNamespace(fused=False)
+    assert "nnx-rl sync_scripts" in chosen(env)[1] and vars(env) == {"fused": False}
+    with pytest.raises(RuntimeError, match="nnx-rl sync_scripts"):
+        fused_step.accelerate(env, "on", 4, print)
 
 
 @pytest.fixture
-def timed_as(monkeypatch, tmp_path):
-    """Make the kernel this many times as fast as the plain step, whatever the clock says."""
-
-    def set_gain(gain):
-        monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / f"gain-{gain}"))
-        monkeypatch.setattr(selection, "compare", lambda *_: selection.Comparison(100, 0, [], gain, 1.0))
-
-    return set_gain
+def takes_tiny_steps(monkeypatch):
+    return lambda takes: monkeypatch.setattr(estimate, "MIN_OPERATIONS", 0 if takes else 10**9)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("first", "later"), [(3.0, 0.5), (0.5, 3.0)])
-def test_a_run_keeps_the_step_that_auto_first_chose_and_resumes_exactly(one_script, timed_as, first, later):
-    timed_as(first)
+@pytest.mark.parametrize(("first", "later"), [(True, False), (False, True)])
+def test_a_run_keeps_the_step_that_auto_first_chose_and_resumes_exactly(one_script, takes_tiny_steps, first, later):
+    takes_tiny_steps(first)
     train(one_script, "whole", "--fused-step auto")
     train(one_script, "resumed", "--fused-step auto --stop-after-updates 2")
-    timed_as(later)
+    takes_tiny_steps(later)
     train(one_script, "resumed", "--fused-step auto")
-    assert one_script.read_config("resumed")["fused"] is (first > 1)
+    assert one_script.read_config("resumed")["fused"] is first
     assert_trees_close(weights("resumed"), weights("whole"))
 
 
 @pytest.mark.slow
-def test_a_sweep_and_its_evaluation_take_the_kernel(script, timed_as, capsys):
-    timed_as(3.0)
+def test_a_sweep_and_its_evaluation_take_the_kernel(script, takes_tiny_steps, capsys):
+    takes_tiny_steps(True)
     for mode in ("auto", "off"):
         flags = tiny_flags(script, f"--eval-episodes 4 --fused-step {mode} --run-dir {mode}")
         sweep.main([script.__file__, "--seeds", "2", *flags])
@@ -204,8 +249,8 @@ def test_a_sweep_and_its_evaluation_take_the_kernel(script, timed_as, capsys):
 
 
 @pytest.mark.slow
-def test_without_a_compiler_a_run_goes_on_and_says_why(one_script, timed_as, monkeypatch, capsys):
-    timed_as(3.0)
+def test_without_a_compiler_a_run_goes_on_and_says_why(one_script, takes_tiny_steps, monkeypatch, capsys):
+    takes_tiny_steps(True)
     train(one_script, "begun", "--fused-step auto --stop-after-updates 1")
     monkeypatch.setenv("CXX", "no-such-compiler")
     for run_dir in ("new", "begun"):
@@ -215,11 +260,6 @@ def test_without_a_compiler_a_run_goes_on_and_says_why(one_script, timed_as, mon
         assert "there is no no-such-compiler. Install g++" in line
         assert ("rounding changes" in line) == (run_dir == "begun")
     assert "no no-such-compiler" in failure(one_script, capsys, tiny_flags(one_script, "--fused-step on"), 2)
-
-
-def test_a_script_that_cannot_record_the_choice_is_not_given_the_kernel(timed_as):
-    timed_as(3.0)
-    assert fused_step.select("auto", walk, start, random_action).step is walk
 
 
 @pytest.mark.slow

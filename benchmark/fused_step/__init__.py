@@ -4,7 +4,7 @@ from fused_step.comparison import differences
 from fused_step.kernel import fuse
 from fused_step.rows import replace_rows
 from fused_step.scalars import Unsupported
-from fused_step.selection import accelerate, select
+from fused_step.selection import accelerate
 from fused_step.unrolling import unroll
 
-__all__ = ["Unsupported", "accelerate", "differences", "fuse", "replace_rows", "select", "unroll"]
+__all__ = ["Unsupported", "accelerate", "differences", "fuse", "replace_rows", "unroll"]

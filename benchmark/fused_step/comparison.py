@@ -1,162 +1,192 @@
-"""A fused step beside the plain one: where they differ, and which is faster.
+"""Whether rounding explains how a kernel's results differ from the plain step's.
 
-Physics is chaotic, so no fixed tolerance can judge it. The yardstick is what the plain step itself does when the floats
-that it is given move by one unit in their last place.
+Physics is chaotic, so no fixed tolerance can judge it. The yardstick is how much the plain step itself changes when
+its floats move in their last place. Each step is judged alone, and one that is not explained is a fault.
 """
 
-import time
-from collections.abc import Callable
-from functools import partial
+import math
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import jaxpr_as_fun
 
-from fused_step.kernel import unwrapped
+from fused_step.estimate import work_of
+from fused_step.kernel import unwrapped, wrapped
+from fused_step.prints import has_prints, without_prints
+from fused_step.shaking import SHAKES, shaken
 
 TOLERANCE = 1e-5
 MISMATCH = 1e30  # the error of another integer, or of a NaN on one side only
-LEVELS = TOLERANCE * 10.0 ** np.array([0, 1, 2, 3, 4, 5, 30])
-# The kernel may have this many times as many errors as a nudge brings, each this many times as large.
-MORE_ERRORS = 3
-LARGER_ERRORS = 10
-START_TOLERANCE = 1e-2  # a start may solve for contacts, and one that fails this only stays plain
-STEPS = 4096
+LARGER_ERRORS = 10  # the kernel's may be this many times as large as those of a nudge
+ROWS = 32  # of the plain step's batch
+SHARED_NUDGES = 8  # batches that the steps in doubt share, before each gets batches of its own
+ULPS = (1, 1, 1, 1, 2, 2, 2, 2, 4, 4, 4, 4, 8, 8, 8, 8)  # the largest nudge in each of those
+
+Arrays = Sequence[np.ndarray]  # the leaves of a tree, with a leading axis of rows, and keys as their words
 
 
-class Comparison(NamedTuple):
-    steps: int
-    differing_steps: int  # by more than rounding explains
-    differing_fields: list[str]
-    plain_seconds: float
-    fused_seconds: float
+class Samples(NamedTuple):
+    inputs: Arrays
+    outputs: Arrays  # the kernel's
 
 
-@jax.jit
-def errors(expected: Any, actual: Any) -> dict[str, jax.Array]:
-    """For each array of two batches, each row's largest error, relative to 1 + the expected size."""
-    found = {}
-    for (path, a), b in zip(jax.tree.leaves_with_path(expected), jax.tree.leaves(actual), strict=True):
-        a, b = unwrapped(a), unwrapped(b)
-        error = jnp.full(a.shape, MISMATCH)
-        if jnp.issubdtype(a.dtype, jnp.floating):
-            error = jnp.where(jnp.isfinite(a) & jnp.isfinite(b), jnp.minimum(abs(a - b) / (1 + abs(a)), 1e3), MISMATCH)
-        error = jnp.where((a == b) | ((a != a) & (b != b)), 0, error)
-        found[jax.tree_util.keystr(path, simple=True, separator=".")] = error.max(range(1, error.ndim), initial=0)
+class Fault(NamedTuple):
+    """One step. The arrays are by name, and have no axis of rows."""
+
+    fields: list[str]  # that rounding does not explain
+    inputs: dict[str, np.ndarray]
+    kernel: dict[str, np.ndarray]
+    plain: dict[str, np.ndarray]
+
+
+def names_of(tree: Any) -> list[str]:
+    return [jax.tree_util.keystr(path, simple=True, separator=".") for path, _ in jax.tree.leaves_with_path(tree)]
+
+
+def arrays_of(tree: Any) -> list[np.ndarray]:
+    return [np.asarray(unwrapped(x)) for x in jax.tree.leaves(tree)]
+
+
+def rows_of(arrays: Arrays, rows: Any) -> list[np.ndarray]:
+    return [x[rows] for x in arrays]
+
+
+def error_of(expected: Any, actual: Any, xp: Any = np) -> Any:
+    """For each value, relative to 1 + the expected size. NaN equals NaN."""
+    same = (expected == actual) | ((expected != expected) & (actual != actual))
+    if not jnp.issubdtype(expected.dtype, jnp.floating):
+        return xp.where(same, np.float32(0), np.float32(MISMATCH))
+    expected = expected.astype(np.float32)
+    with np.errstate(all="ignore"):
+        relative = xp.minimum(abs(expected - actual) / (1 + abs(expected)), 1e3)
+    return xp.where(same, 0, xp.where(xp.isfinite(expected) & xp.isfinite(actual), relative, MISMATCH))
+
+
+def errors(expected: Arrays, actual: Arrays) -> np.ndarray:
+    """The largest error [rows, fields]."""
+    found = np.zeros((len(expected[0]), len(expected)))
+    for field, (a, b) in enumerate(zip(expected, actual, strict=True)):
+        if not np.array_equal(a, b):
+            found[:, field] = error_of(a, b).reshape(len(a), -1).max(axis=1)
     return found
 
 
 def differences(expected: Any, actual: Any) -> dict[str, jax.Array]:
     """For each array of two batches, the rows that differ. Floats may differ by rounding, and NaN equals NaN."""
-    return {name: error > TOLERANCE for name, error in errors(expected, actual).items()}
+    pairs = zip(jax.tree.leaves(expected), jax.tree.leaves(actual), strict=True)
+    wrong = [error_of(unwrapped(a), unwrapped(b), jnp) > TOLERANCE for a, b in pairs]
+    return {name: x.any(range(1, x.ndim)) for name, x in zip(names_of(expected), wrong, strict=True)}
 
 
-@jax.jit
-def nudged(key: jax.Array, tree: Any) -> Any:
-    """A copy in which each float has moved by one unit in its last place. Whole numbers are counts, and stay."""
-    word = jax.random.bits(key)
+def nudged(arrays: Arrays, ulps: int, random: np.random.Generator) -> list[np.ndarray]:
+    """Each float moves by up to this many units in its last place. Whole numbers are counts, and stay."""
 
-    def nudge(x: jax.Array) -> jax.Array:
-        if x.dtype != jnp.float32:
-            return jnp.copy(x)
-        bits = x.view(jnp.uint32)
-        upwards = ((bits ^ word) * np.uint32(2654435761)) >> 31 == 1  # a hash, which compiles faster than a draw
-        moved = jnp.where(upwards, bits + 1, bits - 1).view(jnp.float32)
-        return jnp.where(jnp.isfinite(x) & (x != jnp.round(x)), moved, x)
+    def nudge(x: np.ndarray) -> np.ndarray:
+        if x.dtype.kind != "f":
+            return x
+        with np.errstate(all="ignore"):
+            moved = x + np.spacing(x) * random.integers(-ulps, ulps + 1, x.shape, np.int8)
+            return np.where(np.isfinite(moved) & (x != np.floor(x)), moved, x)
 
-    return jax.tree.map(nudge, tree)
+    return [nudge(x) for x in arrays]
+
+
+def unexplained(error: np.ndarray, spread: np.ndarray) -> np.ndarray:
+    return error > np.maximum(TOLERANCE, LARGER_ERRORS * spread)
 
 
 class Judge:
-    """Counts the errors of the kernel and of a nudge, by field and by size."""
+    """Of one step, for arguments like these shapes of one row. It compiles the plain step when it first needs it."""
 
-    def __init__(self) -> None:
+    def __init__(self, step: Callable, args: tuple, rows: int = ROWS):
+        self.args = args
+        self.rows = rows
+        leaves, structure = jax.tree.flatten(args)
+
+        def on_arrays(*inputs: jax.Array) -> Any:
+            return jax.tree.map(unwrapped, step(*jax.tree.unflatten(structure, map(wrapped, leaves, inputs))))
+
+        self.input_types = [jax.eval_shape(unwrapped, x) for x in leaves]
+        self.jaxpr, result = jax.make_jaxpr(on_arrays, return_shape=True)(*self.input_types)
+        if any(map(has_prints, self.jaxpr.eqns)):
+            self.jaxpr = jax.make_jaxpr(lambda *inputs: without_prints(self.jaxpr, *inputs)[0])(*self.input_types)
+        self.output_types = jax.tree.leaves(result)
+        self.fields = names_of(result)
+        self.work = work_of(self.jaxpr.jaxpr)
         self.steps = 0
         self.inexact_steps = 0  # in which anything is off by more than TOLERANCE
-        self.excess: dict[str, np.ndarray] = {}
+        self.shaken_steps = 0  # which no nudge to the inputs explained
 
-    def add(self, expected: Any, actual: Any, after_nudge: Any) -> None:
-        ours, theirs = jax.device_get((errors(expected, actual), errors(expected, after_nudge)))
-        worst = np.max(list(ours.values()), axis=0)
-        self.steps += len(worst)
-        self.inexact_steps += int((worst > TOLERANCE).sum())
-        for name in ours:
-            made = (ours[name][:, None] > LEVELS).sum(0)
-            allowed = MORE_ERRORS * (theirs[name][:, None] > LEVELS / LARGER_ERRORS).sum(0)
-            self.excess[name] = self.excess.get(name, 0) + made - allowed
+    @cached_property
+    def plain(self) -> Callable:
+        return jax.jit(jax.vmap(jaxpr_as_fun(self.jaxpr)))
 
-    def try_step(self, plain: Callable, fused: Callable, keys: jax.Array, state: Any, action: Any) -> Any:
-        """Give both batched steps a copy of the same state -> what the plain one returns."""
-        expected = plain(keys, copied(state), action)
-        self.add(expected, fused(keys, copied(state), action), plain(keys, *nudged(keys[0], (state, action))))
-        return expected
+    @cached_property
+    def shaken(self) -> Callable:
+        return jax.jit(jax.vmap(partial(shaken, self.jaxpr)))
 
-    @property
-    def differing_fields(self) -> dict[str, int]:
-        """The number of steps that rounding does not explain, most first."""
-        counts = {name: int(excess.max()) for name, excess in self.excess.items() if excess.max() > 0}
-        return dict(sorted(counts.items(), key=lambda pair: -pair[1]))
+    def filled(self, rows: np.ndarray) -> np.ndarray:
+        """Up to whole batches, with the same rows again: any other state might be an ended episode's."""
+        return np.resize(rows, math.ceil(len(rows) / self.rows) * self.rows)
 
-    @property
-    def differing_steps(self) -> int:
-        return max(self.differing_fields.values(), default=0)
+    def run(self, inputs: Arrays) -> list[np.ndarray]:
+        count = len(inputs[0])
+        batches = self.filled(np.arange(count)).reshape(-1, self.rows)
+        results = [self.plain(*rows_of(inputs, rows)) for rows in batches]
+        return [np.concatenate(parts)[:count] for parts in zip(*results, strict=True)]
 
+    def fault_in(self, samples: Samples) -> Fault | None:
+        """The first step that rounding does not explain."""
+        if not len(samples.inputs[0]):
+            return None
+        expected = self.run(samples.inputs)
+        error = errors(expected, samples.outputs)
+        self.steps += len(error)
+        self.inexact_steps += int((error > TOLERANCE).any(axis=1).sum())
 
-def repeated(step: Callable, like: Any) -> Callable:
-    """A batch of the step, any number of times in one call. That is how a rollout runs it, and so how it is timed."""
+        random = np.random.default_rng(0)
+        spread = np.zeros_like(error)
+        in_doubt = lambda: np.flatnonzero(unexplained(error, spread).any(axis=1))
+        for _ in range(SHARED_NUDGES):
+            if len(rows := self.filled(in_doubt())):
+                after = self.run(nudged(rows_of(samples.inputs, rows), 1, random))
+                np.maximum.at(spread, rows, errors(rows_of(expected, rows), after))
 
-    def run(keys: jax.Array, state: Any, action: Any, times: int) -> Any:
-        others = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), like[1:])
-        return jax.lax.fori_loop(0, times, lambda _, last: (*jax.vmap(step)(keys, last[0], action),), (state, *others))
+        for row in in_doubt():
+            copies = np.full(self.rows, row)
+            left = self.look_again(rows_of(samples.inputs, copies), rows_of(expected, copies), error[row], spread[row])
+            if left.any():
+                return Fault(
+                    fields=[self.fields[field] for field in np.flatnonzero(left)],
+                    inputs=dict(zip(names_of(self.args), rows_of(samples.inputs, row), strict=True)),
+                    kernel=dict(zip(self.fields, rows_of(samples.outputs, row), strict=True)),
+                    plain=dict(zip(self.fields, rows_of(expected, row), strict=True)),
+                )
+        return None
 
-    return jax.jit(run, donate_argnums=1)
+    def fault_of(self, args: tuple, result: Any) -> Fault | None:
+        """For a batch of a kernel's arguments and results, as trees."""
+        return self.fault_in(Samples(arrays_of(args), arrays_of(result)))
 
+    def look_again(self, inputs: Arrays, expected: Arrays, error: np.ndarray, spread: np.ndarray) -> np.ndarray:
+        """Many more nudges, for a batch of copies of one step -> which fields are still not explained."""
+        random = np.random.default_rng(1)
+        for ulps in ULPS:
+            spread = np.maximum(spread, errors(expected, self.run(nudged(inputs, ulps, random))).max(axis=0))
+            if not unexplained(error, spread).any():
+                return unexplained(error, spread)
 
-def seconds(run: Callable, keys: jax.Array, state: Any, action: Any) -> float:
-    """Of one step. The least of three timings, each long enough to hide the call."""
-    timings: list[float] = []
-    times = 1
-    while len(timings) < 3:
-        copy = jax.block_until_ready(copied(state))
-        started = time.perf_counter()
-        jax.block_until_ready(run(keys, copy, action, times=times))
-        taken = time.perf_counter() - started
-        if taken > 0.01 or times > 4096:
-            timings.append(taken / times)
-        else:
-            times *= 4
-    return min(timings)
-
-
-@jax.jit
-def copied(tree: Any) -> Any:
-    return jax.tree.map(jnp.copy, tree)
-
-
-def compare(plain: Callable, fused: Callable, start: Callable, random_action: Callable, rows: int) -> Comparison:
-    """Play at random, and give both steps the same state each time. They are `(key, state, action) -> state, ...`.
-
-    `start` takes a batch of keys.
-    """
-    keys = jax.random.split(jax.random.key(0), (min(STEPS // rows, 256) + 1, 2, rows))
-    draw = jax.jit(jax.vmap(random_action))
-    state = start(keys[0, 0])
-    like = jax.eval_shape(jax.vmap(fused), keys[0, 0], state, draw(keys[0, 1]))
-    runs = [repeated(step, like) for step in (plain, fused)]
-    judge = Judge()
-    for step_keys, action_keys in keys[1:]:
-        action = draw(action_keys)
-        state, *_ = judge.try_step(partial(runs[0], times=1), partial(runs[1], times=1), step_keys, state, action)
-    timings = [seconds(run, step_keys, state, action) for run in runs]
-    return Comparison(judge.steps, judge.differing_steps, list(judge.differing_fields), *timings)
-
-
-def compare_starts(fused: Callable, start: Callable, rows: int) -> Comparison:
-    """`fused(key, state)` must turn one start into the start of its own key. A start has no floats to nudge."""
-    keys = jax.random.split(jax.random.key(1), (2, rows))
-    expected = start(keys[1])
-    found = jax.device_get(errors(expected, jax.jit(jax.vmap(fused))(keys[1], start(keys[0]))))
-    wrong = {name: error > START_TOLERANCE for name, error in found.items()}
-    fields = [name for name, rows in wrong.items() if rows.any()]
-    return Comparison(rows, int(np.any(list(wrong.values()), axis=0).sum()), fields, 0.0, 0.0)
+        self.shaken_steps += 1
+        for ulps in ULPS:
+            shakes = np.float32(random.integers(-ulps, ulps + 1, (self.rows, SHAKES)))
+            shakes[0] = 0
+            after = arrays_of(self.shaken(shakes, *inputs))
+            # Against its own unshaken row: XLA cannot rewrite log(exp(x)) here, and that is no matter of rounding.
+            spread = np.maximum(spread, errors(rows_of(after, np.zeros(self.rows, int)), after).max(axis=0))
+            if not unexplained(error, spread).any():
+                break
+        return unexplained(error, spread)

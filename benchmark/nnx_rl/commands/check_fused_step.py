@@ -1,12 +1,14 @@
-"""Compare the fused step with the environment's own, one step at a time from the same state.
+"""Compare the fused step and reset with the environment's own, one step at a time from the same state.
 
     python benchmark/check_fused_step.py craftax --steps 1e6
     python benchmark/check_fused_step.py ssl/Shoot --target warp
+    python benchmark/check_fused_step.py --replay runs/mine/kernel-fault-20260101-120000-1a2b3c.npz
 
 Craftax starts from staged scenes, which reach the floors and achievements that random play never would.
-The exit status is 1 if more than one step in 10,000 differs by more than rounding explains.
+It stops with exit status 1 at the first step that differs by more than rounding explains.
 """
 
+import argparse
 import sys
 from dataclasses import dataclass, field
 from typing import Any, get_args
@@ -16,16 +18,22 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from fused_step.comparison import Judge
+from fused_step.comparison import ROWS, Fault, Judge, error_of, names_of
+from fused_step.environments import method_of
+from fused_step.faults import read_report
+from fused_step.kernel import wrapped
 from fused_step.launch import Target
+from fused_step.selection import step_types
 from jax import Array
 from tqdm import trange
 
-from nnx_rl.cli import new_parser
+from nnx_rl import trust
+from nnx_rl.cli import new_parser, user_path
 from nnx_rl.machine import hardware
-from nnx_rl.scripts import load_script, parse_pairs
+from nnx_rl.scripts import load_script, offer_our_factory, parse_pairs
 
-MAX_DIFFERING_SHARE = 1e-4  # rounding can move a float across a threshold
+MAX_RESETS = 10_000
+PARAMS = "1.params."  # how the names of a step's arguments begin, for the parameters that a run varies
 # Craftax's actions that are drawn more often. 5 strikes, mines, eats and opens; planting and enchanting seldom succeed.
 FAVOURED = np.array([5, 5, 5, 5, 5, 5, 10, 36, 37], np.int32)
 
@@ -90,37 +98,48 @@ def stage_craftax(key: Array, state: Any) -> Any:
 
 @dataclass
 class Findings:
-    judge: Judge = field(default_factory=Judge)
+    judge: Judge
+    fault: Fault | None = None
     actions: set[int] = field(default_factory=set)  # this and the rest are of Craftax
     floors: set[int] = field(default_factory=set)
     achievements: set[int] = field(default_factory=set)
 
 
+def random_action(env: Any, key: Array) -> Array:
+    if env.choices:
+        return jax.random.randint(key, env.no_action.shape, 0, np.array(env.choices))
+    return jax.random.uniform(key, env.no_action.shape, minval=-1)
+
+
 def check(env: Any, target: Any, rows: int, steps: int, scene_steps: int, seed: int = 0) -> Findings:
     """`steps` steps of `rows` environments. Each goes back to a start after `scene_steps`, or when it ends."""
-    keys = jax.random.split(jax.random.key(seed), (steps + 1, 3, rows))
-    starts = jax.jit(jax.vmap(env.start))(keys[steps, 0])
+    start_key, play_key = jax.random.split(jax.random.key(seed))
+    starts = jax.jit(jax.vmap(env.start))(jax.random.split(start_key, rows))
     staged = hasattr(starts.state, "boss_progress")
 
-    @jax.jit
-    @jax.vmap
-    def prepare(scene_key: Array, action_key: Array, start: Any, envs: Any, restart: Array) -> tuple[Any, Array]:
-        action_key, favour_key, choice_key = jax.random.split(action_key, 3)
-        action = env.random_action(action_key)
+    def prepare_row(key: Array, start: Any, envs: Any, restart: Array) -> tuple[Array, Any, Array]:
+        step_key, scene_key, action_key, favour_key, choice_key = jax.random.split(key, 5)
+        action = random_action(env, action_key)
         if staged:
-            start = start._replace(state=env.typed(stage_craftax(scene_key, start.state)))
+            start = start._replace(state=optax.tree.cast_like(stage_craftax(scene_key, start.state), start.state))
             action = jnp.where(jax.random.bernoulli(favour_key, 0.45), jax.random.choice(choice_key, FAVOURED), action)
-        return optax.tree.where(restart, start, envs), action
+        return step_key, optax.tree.where(restart, start, envs), action
 
-    plain = jax.jit(jax.vmap(env.advance))
-    fused = jax.jit(jax.vmap(fused_step.fuse(env.advance, target)), donate_argnums=1)
-    found = Findings()
+    @jax.jit
+    def prepare(number: int, starts: Any, envs: Any, restart: Array) -> tuple[Array, Any, Array]:
+        keys = jax.random.split(jax.random.fold_in(play_key, number), rows)
+        return jax.vmap(prepare_row)(keys, starts, envs, restart)
+
+    fused = jax.jit(jax.vmap(fused_step.fuse(env.advance, target)))
+    found = Findings(Judge(env.advance, step_types(env), max(rows, ROWS)))
     envs = starts
     done = np.zeros(rows, bool)
     for number in trange(steps, disable=None):
-        step_keys, scene_keys, action_keys = keys[number]
-        before, action = prepare(scene_keys, action_keys, starts, envs, done | (number % scene_steps == 0))
-        envs, outcome = found.judge.try_step(plain, fused, step_keys, before, action)
+        keys, before, action = prepare(number, starts, envs, done | (number % scene_steps == 0))
+        envs, outcome = fused(keys, before, action)
+        found.fault = found.judge.fault_of((keys, before, action), (envs, outcome))
+        if found.fault:
+            break
         done = np.asarray(outcome.done)
         if staged:
             found.actions |= {*np.ravel(action).tolist()}
@@ -129,30 +148,99 @@ def check(env: Any, target: Any, rows: int, steps: int, scene_steps: int, seed: 
     return found
 
 
+def check_resets(env: Any, target: Any, rows: int, batches: int, seed: int = 0) -> Findings:
+    reset = method_of(env, "reset")
+    fused = jax.jit(jax.vmap(fused_step.fuse(reset, target)))
+    types = step_types(env)[:2]
+    envs = jax.tree.map(lambda x: jnp.zeros((rows, *x.shape), x.dtype), types[1])  # a reset only copies their tally
+    found = Findings(Judge(reset, types, max(rows, ROWS)))
+    for keys in jax.random.split(jax.random.key(seed), (batches, rows)):
+        found.fault = found.judge.fault_of((keys, envs), fused(keys, envs))
+        if found.fault:
+            break
+    return found
+
+
+def describe(fault: Fault) -> None:
+    """The worst value of each field."""
+    for name in fault.fields[:10]:
+        plain = fault.plain[name]
+        kernel = fault.kernel[name]
+        index = np.unravel_index(np.argmax(error_of(plain, kernel)), plain.shape)
+        place = f"[{', '.join(map(str, index))}]" if index else ""
+        print(f"  {name}{place}: the plain step gives {plain[index]}, and the kernel {kernel[index]}")
+
+
+def summarise(found: Findings, what: str) -> None:
+    print(f"{found.judge.inexact_steps:,} of {found.judge.steps:,} {what} differ by more than 1e-5")
+    if found.fault:
+        print("One differs by more than the plain step's own rounding explains:")
+        describe(found.fault)
+        sys.exit(1)
+    print("0 differ by more than the plain step's own rounding explains")
+
+
+def replay(options: argparse.Namespace) -> None:
+    """Take the step of a fault's file again, with today's kernel."""
+    origin, method, recorded = read_report(options.replay)
+    if not options.trust:
+        trust.require_known_factory(options.replay.resolve().parent, origin.env_id)
+    offer_our_factory(origin.env_id)
+    env = load_script("ppo_nnx").make_env(*origin)
+    params = {name.removeprefix(PARAMS): x for name, x in recorded.inputs.items() if name.startswith(PARAMS)}
+    judge = Judge(method_of(env, method), step_types(env, params or None)[: 3 if method == "step" else 2])
+    names = names_of(judge.args)
+    needed = {name: (x.shape, x.dtype) for name, x in zip(names, judge.input_types, strict=True)}
+    stored = {name: (x.shape, x.dtype) for name, x in recorded.inputs.items()}
+    if unlike := sorted(name for name in needed | stored if needed.get(name) != stored.get(name)):
+        raise ValueError(f"{options.replay} does not fit {env.id} as it is today, in {', '.join(unlike[:5])}")
+
+    types, structure = jax.tree.flatten(judge.args)
+    args = jax.tree.unflatten(structure, map(wrapped, types, [recorded.inputs[name][None] for name in names]))
+    fault = judge.fault_of(args, jax.jit(jax.vmap(fused_step.fuse(method_of(env, method), options.target)))(*args))
+    print(f"A {method} of {env.id}, which differed in {', '.join(recorded.fields[:10])}")
+    if fault:
+        print("It still differs by more than the plain step's own rounding explains:")
+        describe(fault)
+        sys.exit(1)
+    print("On this machine, and alone in its batch, the kernel now equals the plain step up to rounding")
+
+
+def compare(options: argparse.Namespace) -> None:
+    rows = options.num_envs
+    if not 1 <= rows <= options.steps <= 1e9:
+        raise ValueError("--num-envs must be at least 1, and --steps from that to 1e9")
+    env = load_script("ppo_nnx").make_env(options.env_id, parse_pairs(options.env_kwargs))
+    scene_steps = 50 if env.id == "Craftax-Symbolic-v1" else 1000
+    found = check(env, options.target, rows, int(options.steps) // rows, scene_steps, options.seed)
+    print(f"{env.id} on {hardware([jax.devices()[0].device_kind])}, jax {jax.__version__}")
+    summarise(found, "steps")
+    if found.floors:
+        print(
+            f"Reached {len(found.actions)} actions, {len(found.floors)} floors, {len(found.achievements)} achievements"
+        )
+    if env.abilities.steps_per_world:  # its worlds come from a pool, which XLA makes
+        return
+    batches = max(1, int(min(options.steps / 10, MAX_RESETS)) // rows)
+    try:
+        summarise(check_resets(env, options.target, rows, batches, options.seed), "resets")
+    except fused_step.Unsupported as error:
+        print(f"Resets stay plain: the kernel does not cover {error}")
+
+
 def main(argv: list[str] | None = None) -> None:
     parser = new_parser(__doc__)
-    parser.add_argument("env_id")
+    subject = parser.add_mutually_exclusive_group(required=True)
+    subject.add_argument("env_id", nargs="?")
+    subject.add_argument("--replay", type=user_path, metavar="FILE", help="a run's kernel-fault-*.npz")
     parser.add_argument("--steps", type=float, default=1e5, help="in all; default 1e5")
     parser.add_argument("--num-envs", type=int, default=100, help="default 100")
     parser.add_argument("--target", choices=get_args(Target), help="default: the device in use")
     parser.add_argument("--env-kwargs", nargs="+", action="extend", default=[], metavar="KEY VALUE")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--trust", action="store_true", help="call the factory that FILE names, even if it is unknown")
     options = parser.parse_args(argv)
-    if not 1 <= options.num_envs <= options.steps <= 1e9:
-        raise ValueError("--num-envs must be at least 1, and --steps from that to 1e9")
-    env = load_script("ppo_nnx").make_env(options.env_id, parse_pairs(options.env_kwargs))
-    scene_steps = 50 if env.id == "Craftax-Symbolic-v1" else 1000
-    found = check(
-        env, options.target, options.num_envs, int(options.steps) // options.num_envs, scene_steps, options.seed
-    )
-    print(f"{env.id} on {hardware([jax.devices()[0].device_kind])}, jax {jax.__version__}")
-    judge = found.judge
-    print(f"{judge.inexact_steps:,} of {judge.steps:,} steps differ by more than 1e-5")
-    print(f"{judge.differing_steps:,} differ by more than the plain step's own rounding explains")
-    for name, count in list(judge.differing_fields.items())[:10]:
-        print(f"  {name}: {count}")
-    if found.floors:
-        print(
-            f"Reached {len(found.actions)} actions, {len(found.floors)} floors, {len(found.achievements)} achievements"
-        )
-    sys.exit(judge.differing_steps > MAX_DIFFERING_SHARE * judge.steps)
+    if options.replay:
+        replay(options)
+    else:
+        compare(options)

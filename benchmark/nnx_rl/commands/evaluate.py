@@ -11,6 +11,7 @@ from dataclasses import replace
 from typing import Any
 
 import fused_step
+from fused_step.faults import Origin
 
 from nnx_rl import trust, video
 from nnx_rl.cli import new_parser, replacing, user_path
@@ -19,15 +20,18 @@ from nnx_rl.scripts import closing, open_policy, parse_pairs, rebuild
 from nnx_rl.tables import markdown_table
 
 
-def play(script: Any, env: Any, policy: Any, seed: int, options: argparse.Namespace) -> dict[str, float]:
+def play(script: Any, args: Any, env: Any, policy: Any, seed: int, options: argparse.Namespace) -> dict[str, float]:
     """On the step that was asked for. If a kernel turns out wrong, the plain step plays again, as in training."""
     figures_on = lambda env: script.evaluate(env, policy, options.episodes, seed, options.greedy)
     if is_earlier(script):
         return figures_on(env)
-    was_fused = None if options.fused_step else script.read_config(options.run_dir).get("fused", False)
+    config = script.read_config(options.run_dir)
+    was_fused = None if options.fused_step else config.get("fused", False)
+    origin = Origin(env.id, args.env_kwargs, config.get("revision", 1))
+    rows = min(options.episodes, 256)
     mode = options.fused_step or "auto"
     with script.blaming(f"--fused-step {mode} cannot be used"):
-        chosen = fused_step.accelerate(env, mode, min(options.episodes, 256), script.say, None, was_fused)
+        chosen = fused_step.accelerate(env, mode, rows, script.say, options.run_dir, was_fused, origin)
     try:
         return figures_on(chosen)
     except script.RunError:
@@ -80,7 +84,7 @@ def main(argv: list[str] | None = None) -> None:
         setting = " ".join([env.id, *(f"{key}={value}" for key, value in args.env_kwargs.items())])
         print(f"{setting}: policy {options.policy}, {actions} actions, seed {seed}\n", flush=True)
         with closing(env):
-            figures = play(script, env, policy, seed, options)
+            figures = play(script, args, env, policy, seed, options)
         if "eval/episodic_return" not in figures:  # a script of format 1 leaves a NaN out
             raise RuntimeError("NaN or infinity in the reward in evaluation")
         print(markdown_table(["Figure", "Value"], [[name, f"{x:.7g}"] for name, x in figures.items()]))
