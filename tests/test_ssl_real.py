@@ -9,6 +9,7 @@ import jax
 import numpy as np
 import onnx
 import pytest
+from extra_envs.layers import Wrapper
 from helpers import ROOT
 from nnx_rl import export_ssl
 from nnx_rl.commands import export
@@ -108,6 +109,9 @@ def test_an_interlock_that_the_observation_cannot_show_needs_raw():
 
     with pytest.raises(ValueError, match="Export it with --raw"):
         export_ssl.sent(SimpleNamespace(id="mine", source=(Careful(), None)), np.zeros(30), np.zeros(5))
+    wrapped = Wrapper(ssl_env.make("ShootReal")[0])
+    with pytest.raises(ValueError, match="wraps a task with an interlock"):
+        export_ssl.sent(SimpleNamespace(id="mine", source=(wrapped, None)), np.zeros(30), np.zeros(5))
 
 
 def as_frame(inputs):

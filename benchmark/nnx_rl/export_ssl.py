@@ -15,9 +15,14 @@ from ssl_env.geometry import Vec
 
 def sent(env: Any, obs: Array, action: Array) -> Array:
     """An action after the task's interlock, if it has one."""
-    task, params = env.source
+    source, params = env.source
+    task = getattr(getattr(source, "to_send", None), "__self__", None)  # which a wrapper passes on
     if not isinstance(task, ssl_env.Task) or type(task).to_send is ssl_env.Task.to_send:
         return action
+    if task is not source:
+        raise ValueError(
+            f"{env.id} wraps a task with an interlock, which a model would lack. Subclass the task instead"
+        )
     author = next((base for base in type(task).__mro__ if "to_send_seeing" in vars(base)), None)
     hooks = ("to_send", "features", "command_features")
     if any(getattr(type(task), hook, None) is not getattr(author, hook, None) for hook in hooks):
