@@ -169,7 +169,7 @@ PRESETS = {  # every row that matches --env-id applies, in this order
         --gae-lambda 0.8 --no-bootstrap-timeouts --max-grad-norm 1
         --hidden-size 512 --num-layers 3 --compute-dtype auto""",
 }
-OWN = "--activation relu"  # for a module:factory. With tanh, observations symmetric about 0 can trap a policy
+OWN = "--activation relu --norm-reward --no-norm-adv"  # for a module:factory; docs/environments.md says why
 
 
 def preset(env_id: str) -> Args:
