@@ -178,4 +178,34 @@ class Picture(gymnasium.Env):
         return self.obs, 0.0, True, False, {}
 
 
+class Moody(gymnasium.Env):
+    """Episodes of three steps, in which it shows its time. One in four reports a lap of 8, and never the first."""
+
+    observation_space = spaces.Box(-np.inf, np.inf, (1,), np.float64)
+    action_space = spaces.Discrete(2)
+
+    def __init__(self, broken="nothing"):
+        self.broken, self.episodes = broken, 0
+
+    def reset(self, seed=None, options=None):
+        self.time = 0
+        self.episodes += 1
+        return np.array([np.nan if self.broken == "start" and self.episodes == 1 else 0]), {}
+
+    def step(self, action):
+        self.time += 1
+        broken = self.broken if (self.episodes, self.time) == (1, 1) else "nothing"
+        obs = {"obs": np.nan, "huge": 1e300}.get(broken, self.time)
+        info = {"lap": 8} if self.episodes % 4 == 2 else {}
+        return np.array([obs], float), np.nan if broken == "reward" else 1.0, self.time == 3, False, info
+
+
+MADE = []
+
+
+def counted(**options):
+    MADE.append(options)
+    return Counter(**options)
+
+
 gymnasium.register("Registered-v0", Counter)

@@ -38,3 +38,13 @@ def test_what_may_be_meant_is_only_a_note(capsys):
 def test_the_order_of_a_flat_mask_over_a_dict_is_shown(capsys):
     check_env.main(["toy_envs:named"])
     assert "order of the action space: turn, fire" in capsys.readouterr().out
+
+
+def test_an_ended_episode_is_never_stepped(capsys):
+    check_env.main(["toy_envs:filling"])
+    assert "episodes: 1 to 4 steps" in capsys.readouterr().out
+
+
+def test_an_unknown_id_is_bad_input_and_no_fault():
+    with pytest.raises(ValueError, match="nearest are: CartPole-v1"):
+        check_env.main(["CartPol-v1"])

@@ -165,3 +165,18 @@ def test_the_usual_families_step(one_script, env_id, options, shape, dtype):
     env = one_script.make_env(env_id, options)
     envs, _ = jax.jit(lambda key: env.advance(key, env.start(key), env.no_action))(KEYS[0])
     assert (env.parts[""].shape, envs.timestep.stored[0].dtype) == (shape, dtype) and envs.timestep.obs.any()
+
+
+@pytest.mark.slow
+def test_minigrid_has_its_own_actions_unless_a_run_began_with_seven(one_script):
+    env_id = "MiniGrid-Dynamic-Obstacles-5x5-v0"
+    assert one_script.make_env(env_id).choices == (3,)
+    assert one_script.make_env(env_id, revision=2).choices == (7,)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("game", ["Backgammon", "VideoCheckers"])
+def test_an_atari_game_that_cannot_wait_starts_at_once(game):
+    with extra_envs.gymnasium.registered(f"ALE/{game}-v5") as env:
+        bare = env.unwrapped.reset(seed=0)[1]["episode_frame_number"]
+        assert env.reset(seed=0)[1]["episode_frame_number"] == bare and env.step(0)[0].any()

@@ -203,3 +203,44 @@ def test_an_id_that_a_module_registers_and_a_tuple_as_an_option(one_script):
     assert one_script.make_env("host_envs:Registered-v0").choices == (2,)
     hopper = one_script.make_env("Hopper-v5", {"healthy_z_range": "(0.5,2.0)"})
     assert hopper.source[0].recipe.factory().unwrapped._healthy_z_range == (0.5, 2.0)
+
+
+def rollout(script, steps, **options):
+    """Of one host environment, as in training -> what it showed and whether it ended at each step, and the metrics."""
+    env = script.make_env("host_envs:Moody", options)
+
+    def step(envs, key):
+        envs, outcome = script.step_envs(env, envs, np.zeros((1, 1), "int32"), key)
+        return envs, (envs.timestep.obs[0, 0], outcome.done[0])
+
+    def run():
+        envs, seen = jax.lax.scan(step, jax.vmap(env.start)(KEYS[:1]), jax.random.split(KEYS[0], steps))
+        return *seen, script.end_rollout(env, envs)[1]
+
+    return jax.jit(run)()
+
+
+def test_a_number_that_few_episodes_report_is_the_mean_of_those(one_gradient_script):
+    metrics = rollout(one_gradient_script, 24)[2]
+    assert (metrics["charts/episodes"], metrics["info/lap"]) == (8, 8)
+
+
+@pytest.mark.filterwarnings("ignore:overflow")
+@pytest.mark.parametrize("broken", ["obs", "reward", *slow("huge", "start")])
+def test_an_episode_that_a_nan_ends_is_reset_on_the_host_too(one_gradient_script, broken):
+    obs, done, metrics = rollout(one_gradient_script, 4, broken=broken)
+    assert obs.tolist() == [0, 1, 2, 0] and done.tolist() == [True, False, False, True]
+    assert (metrics["charts/episodes"], metrics["charts/episodic_return"]) == (1, 3)
+
+
+def test_a_factory_is_called_twice_and_never_with_the_hosts_options(one_script):
+    host_envs.MADE.clear()
+    one_script.make_env("host_envs:counted", {"workers": False, "masks": False, "fail_at": 99})
+    assert host_envs.MADE == [{"fail_at": 99}] * 2
+
+
+@pytest.mark.slow
+def test_environments_share_workers_when_there_are_more_of_them(one_script, monkeypatch):
+    monkeypatch.setattr("extra_envs.batches.MAX_WORKERS", 2)
+    shared, local = (play(one_script, "none", 3, workers, count=7).info["info/cost"] for workers in (True, False))
+    assert shared.tolist() == local.tolist() and set(local.tolist()) == {0, 0.25}

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import failure
+from helpers import failure, rows, train
 from nnx_rl.commands.check_env import random_action
 
 KEYS = jax.random.split(jax.random.key(0), 16)
@@ -164,3 +164,27 @@ def test_xland_draws_its_tasks_from_a_benchmark_and_is_refused_without_one(one_s
     env = one_script.make_env(env_id, {"benchmark": "trivial-21k"})
     drawn = jax.jit(jax.vmap(env.start))(KEYS).state.state.goal_encoding
     assert np.unique(drawn, axis=0).tolist() == goals.tolist()
+
+
+ONE_OF_EACH = [
+    "playground/CartpoleBalance",
+    "pgx/2048",
+    "jumanji/Snake-v1",
+    "navix/Navix-Empty-8x8-v0",
+    "xminigrid/MiniGrid-Empty-8x8",
+]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("env_id", ONE_OF_EACH)
+def test_every_suite_takes_one_name_for_its_limit_and_refuses_a_misspelt_option(one_script, env_id):
+    assert one_script.make_env(env_id, {"max_steps_in_episode": 50}).source[1].max_steps_in_episode == 50
+    nearest = ".*nearest are: episode_length" if "playground" in env_id else ""
+    with pytest.raises(one_script.UsageError, match=f"episode_lenght{nearest}"):
+        one_script.make_env(env_id, {"episode_lenght": 50})
+
+
+@pytest.mark.slow
+def test_connector_trains(one_gradient_script):
+    train(one_gradient_script, "run", "--env-id jumanji/Connector-v3 --env-kwargs time_limit 4", updates=1)
+    assert rows("run")[0]["charts/episodic_length"] == 4

@@ -281,6 +281,11 @@ class Named(Masked):
         return spaces.Dict({"turn": spaces.Discrete(2), "fire": spaces.Discrete(3)})
 
 
+def require_a_cell(free):
+    assert (free > 0).all(), "an ended episode has been stepped"
+    return jnp.ones(free.shape)
+
+
 def named():
     return Named(), Params()
 
@@ -288,5 +293,16 @@ def named():
 stacked = variant(
     observation_space=lambda self, params: spaces.Box(0, 1, (3, 16, 16)),
     get_obs=lambda self, state, params: jnp.zeros((3, 16, 16)),
+)
+# It takes a cell at each step, and ends when none is left. A further step would look for one for ever.
+filling = variant(
+    reset_env=lambda self, key, params: (jnp.zeros(2), State(jnp.int32(0), jax.random.randint(key, (), 1, 5))),
+    step_env=lambda self, key, state, action, params: (
+        jnp.ones(2),
+        State(state.time + 1, state.label - 1),
+        jax.pure_callback(require_a_cell, jnp.float32(0), state.label, vmap_method="broadcast_all"),
+        state.label == 1,
+        {},
+    ),
 )
 product = variant(reward=lambda self, state, action: jnp.ones(3) @ jnp.full(3, state.label))

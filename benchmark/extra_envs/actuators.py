@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from extra_envs.layers import around, changed
+from extra_envs.layers import changed, rewrapped
 
 
 def control_ranges(robot: Any) -> np.ndarray:
@@ -27,9 +27,7 @@ def controls(stack: list[Any], actions: np.ndarray) -> list[np.ndarray]:
         jax.debug.callback(seen.append, control)
         return physics
 
-    env = changed(stack[-1], pipeline_step=pipeline_step)
-    for wrapper, inner in zip(stack[-2::-1], stack[:0:-1], strict=True):
-        env = around(wrapper, inner, env)
+    env = rewrapped(stack, changed(stack[-1], pipeline_step=pipeline_step))[0]
 
     @jax.jit
     def first_control(action: jax.Array) -> Any:

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import optax
 from jax.extend.core import get_opaque_trace_state
 
-from extra_envs.layers import around, changed
+from extra_envs.layers import changed, rewrapped
 
 FINAL = "final_observation"
 GIVEN = "final_observation_of_the_layer_below"
@@ -69,9 +69,8 @@ class Layer:
 class FinalObservation:
     def __init__(self, layers: list[Any]):
         """Of the layers from the outermost in."""
-        self.layers = [Layer(changed(layers[-1]), innermost=True)]
-        for wrapper, inner in zip(layers[-2::-1], layers[:0:-1], strict=True):
-            self.layers.append(Layer(around(wrapper, inner, self.layers[-1].env), innermost=False))
+        copies = rewrapped(layers, changed(layers[-1]))
+        self.layers = [Layer(env, innermost=env is copies[-1]) for env in reversed(copies)]
 
     def __call__(self, inputs: tuple, obs: Any, info: dict[str, Any]) -> Any:
         """Of a step with these inputs, which gave this observation and info. None if it cannot be known."""

@@ -6,13 +6,14 @@ import re
 from typing import Any
 
 import gymnax
+import jax
 import jax.numpy as jnp
 import optax
 from gymnax.environments.environment import Environment, EnvParams
 
 from extra_envs.diagnosis import action_types, first_state, traced
 from extra_envs.final_observation import FinalObservation
-from extra_envs.layers import Wrapper, around, changed, layers
+from extra_envs.layers import Wrapper, changed, layers, rewrapped
 from extra_envs.options import Called, UsageError
 
 LIMIT = "max_steps_in_episode"
@@ -44,7 +45,8 @@ def has_plain_step(env: Any) -> bool:
 def stack_of(env: Any) -> list[Any]:
     """Its wrappers and the environment, but nothing that the environment holds for its own use."""
     found = layers(env, is_env)
-    last = next((i for i, layer in enumerate(found) if has_plain_step(layer)), len(found) - 1)
+    is_whole = lambda env: has_plain_step(env) or (isinstance(env, Environment) and not inherits(env, "step_env"))
+    last = next((i for i, layer in enumerate(found) if is_whole(layer)), len(found) - 1)
     return found[: last + 1]
 
 
@@ -53,12 +55,26 @@ def is_old(env: Any) -> bool:
     return not inherits(env, "is_terminal") and inherits(env, "is_terminated")
 
 
-def keeps_time(env: Any, params: Any) -> bool:
-    """Whether gymnax's `is_truncated` applies to it, or it has its own."""
+def keeps_time(stack: list[Any], params: Any) -> bool:
+    """Whether gymnax's `is_truncated` applies to the innermost, or that has its own."""
+    env = stack[-1]
     if not inherits(env, "is_truncated"):
         return hasattr(env, "is_truncated")
     limit = getattr(params, LIMIT, 0)
-    return bool(limit) and not (is_old(env) and limit == 1) and hasattr(first_state(env, params), "time")
+    if not limit or (is_old(env) and limit == 1):
+        return False
+    state = first_state(stack[0], params)
+    names = [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(state)]
+    return hasattr(state, "time") or (len(stack) > 1 and any(name.endswith(".time") for name in names))
+
+
+def uses_limit(stack: list[Any], params: Any) -> bool:
+    env = stack[-1]
+    own = [getattr(type(env), name, None) for name in ("step_env", "is_terminal", "is_terminated", "is_truncated")]
+    codes = [inspect.unwrap(method).__code__ for method in own if method and method is not Environment.is_truncated]
+    return any(LIMIT in code.co_names for code in codes) or (
+        inherits(env, "is_truncated") and keeps_time(stack, params)
+    )
 
 
 def states_its_limit(called: Called) -> bool:
@@ -82,14 +98,27 @@ def states_its_limit(called: Called) -> bool:
 
 def require_stated_limit(called: Called, params: Any) -> None:
     limit = getattr(params, LIMIT, None)
-    env = stack_of(called.made[0])[-1]
-    if not (isinstance(limit, int) and limit == 1 and inherits(env, "is_truncated") and keeps_time(env, params)):
-        return
-    if not states_its_limit(called):
+    one_step = isinstance(limit, int) and limit == 1 and uses_limit(stack_of(called.made[0]), params)
+    if one_step and not states_its_limit(called):
         raise UsageError(
             f"episodes would last one step, as its parameters inherit gymnax's {LIMIT} of 1. "
             f"Set it there, or give --env-kwargs {LIMIT} N"
         )
+
+
+def mended(env: Any) -> Any:
+    """A copy for which the methods that it inherits from gymnax 1.1 work."""
+
+    def is_truncated(state: Any, params: Any) -> Any:
+        if not (hasattr(state, "time") and hasattr(params, LIMIT)):
+            return jnp.bool(False)
+        limit = getattr(params, LIMIT)
+        return jnp.logical_and(state.time >= limit, limit > (1 if is_old(env) else 0))
+
+    methods = {"is_terminated": env.is_terminal} if is_old(env) else {}  # for its `discount`
+    if inherits(env, "is_truncated") or not hasattr(env, "is_truncated"):
+        methods["is_truncated"] = is_truncated
+    return changed(env, **methods)
 
 
 class Stepped(Wrapper):
@@ -97,17 +126,10 @@ class Stepped(Wrapper):
 
     def __init__(self, stack: list[Any], params: Any):
         env = stack[-1]
-        timed = keeps_time(env, params)
-        mended = changed(env)
-        if is_old(env):
-            vars(mended)["is_terminated"] = env.is_terminal  # for the `discount` that it inherits
-        if not timed:
-            vars(mended)["is_truncated"] = lambda state, params: jnp.bool(False)
-        mended_stack = [mended]
-        for wrapper, inner in zip(stack[-2::-1], stack[:0:-1], strict=True):
-            mended_stack.insert(0, around(wrapper, inner, mended_stack[0]))
-        super().__init__(mended_stack[0])
-        self.final_observation = None if has_plain_step(stack[0]) else FinalObservation(mended_stack)
+        timed = keeps_time(stack, params)
+        stack = rewrapped(stack, mended(env))
+        super().__init__(stack[0])
+        self.final_observation = None if has_plain_step(stack[0]) else FinalObservation(stack)
         self.cuts: dict[int, Any] = {}
         self.hides_limit = hasattr(params, LIMIT) and self.may_hide_limit(is_old(env) or not timed, params)
 
@@ -151,6 +173,6 @@ class Stepped(Wrapper):
 
 def plain(env: Any, params: Any) -> Any:
     """The environment itself, if it is plain already."""
-    if has_plain_step(env) and not is_old(env) and keeps_time(env, params):
+    if has_plain_step(env) and not is_old(env) and keeps_time([env], params):
         return env
     return Stepped(stack_of(env), params)

@@ -27,7 +27,7 @@ def layers(env: Any, is_env: Callable[[Any], bool]) -> list[Any]:
     return found
 
 
-def changed(env: Any, **attributes: Any) -> Any:
+def changed(env: Any, /, **attributes: Any) -> Any:
     """A shallow copy. copy.copy would recurse without end in a wrapper's __getattr__."""
     twin = object.__new__(type(env))
     vars(twin).update(vars(env) | attributes)
@@ -37,3 +37,11 @@ def changed(env: Any, **attributes: Any) -> Any:
 def around(wrapper: Any, old: Any, new: Any) -> Any:
     """A copy of a wrapper that holds another environment."""
     return changed(wrapper, **{name: new for name, x in vars(wrapper).items() if x is old})
+
+
+def rewrapped(stack: list[Any], innermost: Any) -> list[Any]:
+    """Copies of a stack's wrappers around another environment, from the outermost in."""
+    copies = [innermost]
+    for wrapper, inner in zip(stack[-2::-1], stack[:0:-1], strict=True):
+        copies.insert(0, around(wrapper, inner, copies[0]))
+    return copies
