@@ -13,7 +13,7 @@ Below the fold are the environments, the run directory and the training loop.
 # /// script
 # requires-python = ">=3.11,<3.14"
 # dependencies = [
-#   "jax>=0.10.2,<0.12", "flax>=0.12.8,<0.13", "optax>=0.2.7,<0.3", "distrax>=0.1.9,<0.2",
+#   "jax>=0.10.2,<0.12", "flax>=0.12.8,<0.13", "optax>=0.2.8,<0.3", "distrax>=0.1.9,<0.2",
 #   "gymnax>=1.1,<2", "craftax>=1.6.1,<2", "brax>=0.14.2,<0.15", "mujoco>=3.3,<4", "mujoco-mjx>=3.3,<4",
 #   "typeguard>=4,<5", "tyro>=1.0,<2", "tqdm>=4.66,<5", "tensorboardX>=2.6,<3", "wandb>=0.22,<1",
 # ]
@@ -1615,7 +1615,7 @@ class Run:
         except BaseException:
             self.keep(state, urgent=True)
             raise
-        return getattr(answer, "dtype", type(answer)) == np.bool and bool(answer)
+        return answer is True or (getattr(answer, "dtype", None) == np.bool and bool(answer))
 
     def finish(self, state: TrainState, watched: bool = False) -> dict[str, Any]:
         if self.progress.updates < num_updates(self.args):

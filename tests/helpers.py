@@ -17,8 +17,8 @@ ROOT = Path(__file__).resolve().parents[1]
 SCRIPTS = [ROOT / f"{name}_nnx.py" for name in ("ppo", "ppo_trxl", "impala", "es")]
 ROLLOUT = "--num-envs 8 --num-steps 8 --num-minibatches 2 --update-epochs 2 --norm-obs --norm-reward"
 TINY = {
-    "ppo": f"{ROLLOUT} --hidden-size 8",
-    "trxl": f"{ROLLOUT} --hidden-size 8 --trxl-dim 8 --trxl-memory-length 4 --trxl-grad-window 4",
+    "ppo": f"{ROLLOUT} --norm-adv --hidden-size 8",
+    "trxl": f"{ROLLOUT} --norm-adv --hidden-size 8 --trxl-dim 8 --trxl-memory-length 4 --trxl-grad-window 4",
     "impala": f"{ROLLOUT} --actor-sizes 8 --critic-sizes 8 --actor-lag 1",
     "es": "--pop-size 16 --eval-size 2 --hidden-size 4 --network lstm",
 }

@@ -1,4 +1,4 @@
-"""Environments that break now and then, or that must not be stepped once they have ended."""
+"""Environments that break now and then, must not be stepped once they have ended, or are solved too soon."""
 
 import jax
 import jax.numpy as jnp
@@ -75,3 +75,27 @@ class Filling(Flaky):
 
 def filling():
     return Filling(False), Params(max_steps_in_episode=99)
+
+
+class Cue(Flaky):
+    """One step. The first branch must match a cue, which stands beside larger constants, and the second must be 3."""
+
+    def reset_env(self, key, params):
+        state = State(jnp.int32(0), jax.random.bernoulli(key))
+        return self.get_obs(state, params), state
+
+    def step_env(self, key, state, action, params):
+        return self.get_obs(state, params), state, 1.0 * (action[0] == state.cursed) + (action[1] == 3), True, {}
+
+    def get_obs(self, state, params):
+        return {"cue": jnp.where(state.cursed, 1.0, -1.0)[None], "rest": jnp.full(7, 3.0)}
+
+    def observation_space(self, params):
+        return spaces.Dict({"cue": spaces.Box(-1, 1, (1,)), "rest": spaces.Box(0, 9, (7,))})
+
+    def action_space(self, params):
+        return spaces.Tuple([spaces.Discrete(2), spaces.Discrete(5)])
+
+
+def cue():
+    return Cue(False), Params()

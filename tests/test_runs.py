@@ -479,3 +479,11 @@ def test_an_empty_cache_variable_means_the_usual_place(one_script, monkeypatch):
             tiny(one_script)
     finally:
         jax.config.update("jax_compilation_cache_dir", before)
+
+
+def test_a_resume_calls_no_unknown_function_that_a_config_names(one_script, copies, capsys):
+    config = json.loads(Path("part/config.json").read_text()) | {"checksum": None}
+    config["args"] |= {"env_id": "os:makedirs", "env_kwargs": {"name": "made"}}
+    Path("part/config.json").write_text(json.dumps(config))
+    assert "give it as --env-id" in failure(one_script, capsys, ["--run-dir", "part"], 2)
+    assert not Path("made").exists()
