@@ -672,8 +672,7 @@ class Stats(NamedTuple):
 def normalize(stats: Stats | None, x: Array) -> Array:
     if stats is None:
         return x
-    start, shape = stats.exempt or Part(0, (0,))
-    exempt = np.isin(np.arange(x.shape[-1]), start + np.arange(math.prod(shape)))
+    exempt = np.isin(range(x.shape[-1]), stats.exempt.start + np.arange(*stats.exempt.shape)) if stats.exempt else False
     return jnp.where(exempt, x, jnp.clip((x - stats.mean) / jnp.sqrt(stats.variance + 1e-8), -10, 10))
 
 
@@ -1180,10 +1179,10 @@ class Run:
         self.env = env
         self.dir = Path(str(args.run_dir))
         self.progress = SimpleNamespace(updates=0, global_step=0, wall_time=0.0, episodes=0, nan_episodes=0)
-        self.config = read_config(self.dir) if has_trained(self.dir) else {"revision": REVISION}
+        self.config: dict = read_config(self.dir) if has_trained(self.dir) else {"revision": REVISION}
         self.unread: Any = None
-        done = max((int(path.stem) for path in checkpoints(self.dir)), default=0)
-        require(num_updates(args) >= done, f"{flag(BUDGET)} is less than the {done} updates done")
+        covered = all(int(path.stem) <= num_updates(args) for path in checkpoints(self.dir))
+        require(covered, f"{flag(BUDGET)} is less than what the run in {self.dir} has done")
 
     def result(self) -> dict[str, Any] | None:
         result = {"updates": -1}
@@ -1243,7 +1242,8 @@ class Run:
         self.started = time.monotonic() - self.progress.wall_time
 
     def has_work(self) -> bool:
-        return self.progress.updates < min({num_updates(self.args), self.args.stop_after_updates} - {None})
+        stop = math.inf if self.args.stop_after_updates is None else self.args.stop_after_updates
+        return self.progress.updates < min(num_updates(self.args), stop)
 
     def record(self, report: tuple[Metrics, Tally], state: TrainState) -> None:
         self.read_report()  # the last update's, while the device works on this one
@@ -1352,7 +1352,7 @@ class Run:
         self.bar.update()
 
 
-def compute_dtype(args: Args) -> str:
+def compute_dtype(args: Args) -> Any:
     automatic = "float32" if jax.default_backend() == "cpu" else "bfloat16"
     return automatic if args.compute_dtype == "auto" else args.compute_dtype
 
@@ -1389,7 +1389,7 @@ def set_up(args: Args) -> tuple[Args, Env]:
     require(not occupied, f"--run-dir {path} holds other files and no run")
     config: dict = read_config(path) if has_trained(path) else {"revision": REVISION, "fused": None}
     env = make_env(args.env_id, args.env_kwargs, config.get("revision", 1))
-    dtype = config.get("compute_dtype") if args.compute_dtype == "auto" else None
+    dtype: Any = config.get("compute_dtype") if args.compute_dtype == "auto" else None
     args = replace(args, env_id=env.id, run_dir=str(path), compute_dtype=dtype or compute_dtype(args))
     check(args, env)
     saved = asdict(saved_args(path) if has_trained(path) else args)
@@ -1411,7 +1411,7 @@ def reported_update(args: Args, env: Env, state: TrainState) -> tuple[TrainState
     """`update`, with the tally of all devices and whatever must end the run."""
     state, metrics = update(args, env, state)
     nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, Tally | Stats))
-    tally = next(node for node in nodes if isinstance(node, Tally))
+    tally: Any = next(node for node in nodes if isinstance(node, Tally))
     tally = over_devices(jax.lax.all_gather, tally._replace(episodes=tally.episodes.count[..., 0]))
     faults = {f"an overflow in {name}": abs(x) > 1e30 for name, x in metrics.items() if name.endswith("_loss")}
     faults["NaN or infinity in the weights"] = not_finite(state.policy)

@@ -1,6 +1,5 @@
 """What a run directory records of its past: where it came from, and what has changed between its starts."""
 
-import ast
 import contextlib
 import importlib.metadata
 import subprocess
@@ -11,6 +10,8 @@ from pathlib import Path
 from typing import Any
 
 import jax
+
+from nnx_rl.versions import version
 
 ENV_SOURCE = "env_source.py"
 
@@ -38,18 +39,10 @@ def sources(script: Any, env_id: str) -> dict[str, bytes]:
     return found
 
 
-def meaning(code: bytes) -> str | bytes:
-    """The same for any comments and spacing."""
-    try:
-        return ast.dump(ast.parse(code))
-    except (SyntaxError, ValueError):
-        return code
-
-
 def edited(run_dir: Path, current: dict[str, bytes]) -> list[str]:
     """The names of the copies that do something else than the current code."""
     kept = {name: (run_dir / name).read_bytes() for name in current if (run_dir / name).exists()}
-    return [name for name, code in kept.items() if code != current[name] and meaning(code) != meaning(current[name])]
+    return [name for name, code in kept.items() if version(code) != version(current[name])]
 
 
 def stamped(name: str) -> str:
