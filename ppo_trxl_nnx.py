@@ -1257,9 +1257,9 @@ def find_factory(env_id: str) -> Callable:
 
 
 def adapt_plain(env_id: str, options: dict[str, Any], revision: int, find: Callable) -> tuple:
-    takes = inspect.signature(factory := find(env_id)).parameters
-    made = factory(**{name: x for name, x in options.items() if name in takes})
-    env, params = made if isinstance(made, tuple) else (None, None)
+    takes = inspect.signature(factory := find(env_id))
+    given = {name: x for name, x in options.items() if name in takes.parameters or "**" in str(takes)}
+    env, params = made if isinstance(made := factory(**given), tuple) else (None, None)
     homes = [getattr(type(env), name, type).__module__ for name in ("step", "is_terminal")]
     plain = all(home.startswith(("gymnax.environments", "craftax")) for home in homes)
     require(plain, f"{env_id} is a wrapper, or is not for gymnax 1.1, so it {NEEDS_PACKAGES}")
@@ -1268,7 +1268,7 @@ def adapt_plain(env_id: str, options: dict[str, Any], revision: int, find: Calla
     require(all(hasattr(space, "n") or hasattr(space, "low") for space in inner), f"a nested space {NEEDS_PACKAGES}")
     inherited = getattr(params, "max_steps_in_episode", 0) == 1 != options.get("max_steps_in_episode")
     require(not inherited, "episodes would last one step. Give --env-kwargs max_steps_in_episode")
-    return env_id, env, params.replace(**{name: x for name, x in options.items() if name not in takes})
+    return env_id, env, params.replace(**{name: x for name, x in options.items() if name not in given})
 
 
 def make_env(env_id: str, env_kwargs: dict | None = None, revision: int = REVISION) -> Env:
@@ -1590,8 +1590,7 @@ class Run:
         episodes = self.args.eval_episodes
         return evaluate(self.env, state.policy, episodes, self.args.seed, self.args.eval_greedy) if episodes else {}
 
-    def keep(self, state: Any, urgent: bool) -> None:
-        """Write a snapshot of the policy and a checkpoint, if they are due and the state is sound."""
+    def keep(self, state: Any, urgent: bool) -> None:  # a snapshot and a checkpoint, if due
         done = self.progress.updates
         quarter = 4 * done // num_updates(self.args) > 4 * (done - 1) // num_updates(self.args)
         snapshot = done % self.args.snapshot_interval == 0 if self.args.snapshot_interval else quarter
@@ -1821,6 +1820,7 @@ def parse_args(argv: list[str] | None = None) -> Args:
     """The command line, on top of the run that it names or else the preset that it selects."""
     words = sys.argv[1:] if argv is None else argv
     words = import_module("nnx_rl.flags").tidied(words, Args) if find_spec("nnx_rl") else words
+    require(words.count("--env-kwargs") < 2, f"a second --env-kwargs {NEEDS_PACKAGES}")
     peek: Callable = partial(tyro.cli, add_help=False, return_unknown_args=True)
     typed, _ = peek(Args, args=words)
     run_dir = Path(typed.run_dir or os.devnull).expanduser()

@@ -8,6 +8,7 @@ import tomllib
 from pathlib import Path
 
 import pytest
+import toy_envs
 from helpers import ROOT, SCRIPTS, failure, finish, launch, rows, slow, tiny_flags, train
 from nnx_rl.commands import sync_scripts
 
@@ -72,6 +73,19 @@ def no_packages(monkeypatch):
         monkeypatch.setitem(sys.modules, name, None)
 
 
+def test_a_lone_copy_sorts_its_options_and_refuses_an_inherited_limit(one_script, no_packages):
+    assert one_script.make_env("toy_envs:with_options", {"size": 3}).source[0].options == {"size": 3}
+    env = one_script.make_env("MemoryChain-bsuite", {"num_bits": 3, "memory_length": 7})
+    assert env.obs_size == 5 and env.source[1].memory_length == 7
+    with pytest.raises(one_script.UsageError, match="would last one step"):
+        one_script.make_env("test_layout:unlimited")
+    assert one_script.make_env("test_layout:unlimited", {"max_steps_in_episode": 1}).obs_size == 2
+
+
+def unlimited():
+    return toy_envs.Clock(), toy_envs.Params(max_steps_in_episode=toy_envs.environment.EnvParams().max_steps_in_episode)
+
+
 @pytest.mark.slow
 def test_a_lone_copy_resumes_evaluates_and_acts_as_one_with_the_packages(script, request):
     flags = "--env-id toy_envs:masked --eval-episodes 2"
@@ -96,6 +110,7 @@ def test_a_lone_copy_resumes_evaluates_and_acts_as_one_with_the_packages(script,
         "--env-id toy_envs:named",
         "--env-id host_envs:Strict --env-kwargs form dict",
         "--init-from other",
+        "--env-kwargs die_at 2",  # after another
     ],
 )
 def test_a_lone_copy_says_in_one_line_what_needs_the_packages(one_script, no_packages, capsys, flags):
