@@ -188,3 +188,8 @@ def test_every_suite_takes_one_name_for_its_limit_and_refuses_a_misspelt_option(
 def test_connector_trains(one_gradient_script):
     train(one_gradient_script, "run", "--env-id jumanji/Connector-v3 --env-kwargs time_limit 4", updates=1)
     assert rows("run")[0]["charts/episodic_length"] == 4
+
+
+@pytest.mark.slow
+def test_playgrounds_reacher_loads_with_this_mujoco(one_script):
+    assert one_script.make_env("playground/ReacherHard").num_outputs == 2

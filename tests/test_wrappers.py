@@ -254,6 +254,21 @@ def test_a_state_that_does_not_settle_is_explained(one_script, name, words):
         one_script.make_env(f"test_wrappers:{name}")
 
 
+@struct.dataclass
+class Agent:
+    place: jax.Array
+
+    def __eq__(self, other):
+        return (self.place == other.place).all()
+
+
+comparing = with_state(Agent(jnp.zeros(2)), lambda state: state)
+
+
+def test_a_state_may_define_its_own_equality(one_script):
+    assert one_script.make_env("test_wrappers:comparing").state_types.place.shape == (2,)
+
+
 def test_two_first_users_of_craftaxs_textures_take_turns(one_script, monkeypatch, tmp_path):
     one_script.make_env("craftax-classic")
     constants, renderer = (import_module(f"craftax.craftax_classic.{name}") for name in ("constants", "renderer"))

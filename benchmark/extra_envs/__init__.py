@@ -70,6 +70,8 @@ def factory_of(env_id: str, find_factory: Callable) -> Callable | None:
         factory = find_factory(env_id) if env_id.partition(":")[2].isidentifier() else None
         if "craftax" in sys.modules:
             import_module("extra_envs.craftax").share_textures("craftax", "craftax_classic")
+        if "mujoco_playground" in sys.modules:
+            import_module("extra_envs.playground").mend_reacher()
         return factory
     if env_id not in ids.library_ids(env_id):
         return None

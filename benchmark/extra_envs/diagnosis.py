@@ -40,7 +40,12 @@ def check_spaces(env: Any, params: Any) -> None:
 
 
 def shapes(state: Any) -> dict[str, tuple]:
-    return {jax.tree_util.keystr(path): x.shape for path, x in jax.tree.leaves_with_path(state)}
+    return {jax.tree_util.keystr(path): jnp.shape(x) for path, x in jax.tree.leaves_with_path(state)}
+
+
+def alike(a: Any, b: Any) -> bool:
+    """In fields and shapes. Trees themselves cannot be compared, as a node may have an `==` of its own."""
+    return jax.tree.structure(a) == jax.tree.structure(b) and shapes(a) == shapes(b)
 
 
 def check_step(env: Any, params: Any) -> None:
@@ -59,7 +64,7 @@ def check_step(env: Any, params: Any) -> None:
     before = firmly(first_state(env, params))
     for _ in range(MAX_SETTLING_STEPS):
         after = firmly(traced(step, before, action_types(env, params)))
-        if jax.tree.map(jnp.shape, before) != jax.tree.map(jnp.shape, after):
+        if not alike(before, after):
             different = sorted({name for name, _ in shapes(before).items() ^ shapes(after).items()})
             where = f", but differs in state{', state'.join(different)}" if different else ""
             raise TypeError(f"its state must have the same fields and shapes after a reset and after a step{where}")

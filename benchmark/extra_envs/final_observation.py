@@ -14,14 +14,11 @@ import jax.numpy as jnp
 import optax
 from jax.extend.core import get_opaque_trace_state
 
+from extra_envs.diagnosis import alike
 from extra_envs.layers import changed, rewrapped
 
 FINAL = "final_observation"
 GIVEN = "final_observation_of_the_layer_below"
-
-
-def alike(a: Any, b: Any) -> bool:
-    return jax.tree.map(jnp.shape, a) == jax.tree.map(jnp.shape, b)
 
 
 def equal(a: Any, b: Any) -> Any:

@@ -4,11 +4,17 @@ from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
+import mujoco
 from mujoco_playground import MjxEnv, registry
 
 from extra_envs.adapter import limit, require_known
 from extra_envs.options import UsageError
 from extra_envs.robots import Robot
+
+
+def mend_reacher() -> None:
+    """It compares MuJoCo's version as text, and so from 3.10 on calls a method that is gone."""
+    mujoco.MjSpec.find_body = mujoco.MjSpec.body
 
 
 def option_names(config: dict[str, Any]) -> Iterator[str]:
@@ -21,6 +27,7 @@ def option_names(config: dict[str, Any]) -> Iterator[str]:
 
 def make(name: str, options: dict[str, Any], revision: int) -> tuple[Robot, Any]:
     require_known(name, registry.ALL_ENVS)
+    mend_reacher()
     config = registry.get_default_config(name)
     if "max_steps_in_episode" in options:
         options["episode_length"] = options.pop("max_steps_in_episode")
