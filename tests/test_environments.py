@@ -107,9 +107,10 @@ def test_every_brax_backend_traces(one_script, backend):
 def test_every_gymnax_environment_gives_float_vectors(one_script):
     for env_id in set(gymnax.registered_envs) - {"MNISTBandit-bsuite"}:  # that one downloads its data
         env = one_script.make_env(env_id)
-        obs, state = jax.eval_shape(env.reset, KEY)
-        next_obs, next_state, reward, *_ = jax.eval_shape(env.step, KEY, state, idle(env))
-        assert obs == next_obs and state == next_state, env_id
+        first = jax.eval_shape(env.start, KEY)
+        second, (reward, *_) = jax.eval_shape(env.advance, KEY, first, idle(env))
+        obs, _ = jax.eval_shape(env.reset, KEY)
+        assert (first.timestep, first.state) == (second.timestep, second.state), env_id
         assert (obs.shape, obs.dtype, reward.shape, reward.dtype) == ((env.obs_size,), "float32", (), "float32")
 
 
