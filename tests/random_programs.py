@@ -21,10 +21,11 @@ from fused_step import build
 from jax import lax
 
 ROWS = 21  # which fills no vector
-TOGETHER = 8  # programs in one kernel
+TOGETHER = 20  # programs in one kernel
 TARGETS = ["vectors", "rows", "vectors", "warp"]
-LENGTHS = [3, 5, 9, 12, 20, 20, 40, 70, 300]  # on both sides of the sizes at which the compiler changes its ways
+LENGTHS = [3, 3, 3, 5, 5, 5, 9, 9, 9, 12, 12, 20, 20, 40, 70, 300]  # around the compiler's thresholds
 FLOATS = np.float32([0, -0.0, 0, -0.0, 1, -1, 2, -2, 3, -5, 8, np.inf, -np.inf, np.nan])
+KINDS_BY_DEPTH = [[0.1, 0.1, 0.1, 0.7], [0.05, 0.05, 0.05, 0.85], [0, 0, 0, 1]]
 GROWING = {"add", "mul", "sub", "dot_general", "reduce_sum", "cumsum", "scatter-add", "conv_general_dilated"}
 QUICK_FLAGS = build.CXX_FLAGS.replace("-O2", "-O0")
 
@@ -177,7 +178,7 @@ def float_operations(closed):
 
 
 def random_statement(random, depth):
-    kind = random.choice(["while", "scan", "cond", "assignment"], p=[0.1, 0.1, 0.1, 0.7] if depth < 2 else [0, 0, 0, 1])
+    kind = random.choice(["while", "scan", "cond", "assignment"], p=KINDS_BY_DEPTH[depth])
     if kind == "assignment":
         return random_assignment(random)
     body = random_block(random, depth + 1, random.integers(1, 4))
@@ -225,7 +226,7 @@ def random_case(seed):
 
     integers = lambda count: random.integers(-2, min(size, 12) + 2, (ROWS, count), "int32")
     state = State(floats(size), floats(size), integers(size), floats(3, size), floats(), integers(3))
-    return random_block(random, 0, random.integers(2, 6)), state
+    return random_block(random, 0, random.integers(2, 5)), state
 
 
 def is_equal(expected, actual, signed):
@@ -270,7 +271,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--programs", type=int, default=5000)
     parser.add_argument("--first", type=int, default=0, help="the first seed")
-    parser.add_argument("--optimised", type=int, default=25, help="one group in this many is compiled as a user's is")
+    parser.add_argument("--optimised", type=int, default=49, help="one group in this many is compiled as a user's is")
     options = parser.parse_args()
     gc.set_threshold(100_000)  # tracing makes many objects, and the default collects too often
     usual_flags = build.CXX_FLAGS
@@ -285,7 +286,7 @@ def main():
             found = [repr(error)]
         failed += len(found)
         print(f"seeds from {number * TOGETHER}: {found or 'equal'}", flush=True)
-        if number % 100 == 99:
+        if number % 50 == 49:
             jax.clear_caches()
     sys.exit(f"{failed} failed" if failed else 0)
 

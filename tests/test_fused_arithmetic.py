@@ -115,6 +115,7 @@ REWRITTEN = {
     "a mask in a branch": lambda x, y: lax.cond(x[0] > 1, jnp.multiply, jnp.add, jnp.float32(x > 0), y),
     "a mask from outside a loop": lambda x, y: repeated(jnp.float32(x > 0), lambda mask, c: mask * c, y, 2),
     "a mask whose product leaves a loop": lambda x, y: repeated(jnp.float32(x > 0), lambda mask, c: mask * y, x, 2),
+    "a mask that no trip changes": lambda x, y: repeated(x, lambda x, c: (x > 0) * c, y, 2),
     "a mask in a loop of one trip": lambda x, y: repeated(jnp.float32(x > 0), lambda mask, c: mask * c, y, 1),
     "a mask that the rows share": lambda x, y: lax.fori_loop(0, 2, lambda k, c: (k > 5) * c, y[0]),
     "log(exp)": lambda x, y: log(exp(x)),
@@ -174,8 +175,8 @@ def test_exp_and_log_have_xlas_bits(target, optimised):
     assert differing({"exp": exp, "log": log}, target, x, tolerance=0) == []
 
 
-@pytest.mark.parametrize("group", [0, 1, *slow(*range(2, 8))])
+@pytest.mark.parametrize("group", [0, *slow(*range(1, 8))])
 def test_random_programs_give_xlas_bits(group, monkeypatch):
-    if group != 4:
+    if group != 1:
         monkeypatch.setattr(build, "CXX_FLAGS", random_programs.QUICK_FLAGS)
     assert random_programs.failures_of_group(group) == []

@@ -23,6 +23,7 @@ class Value:
     varies: bool = False  # between rows, so that `vmap` gives it an axis
     constant: bool = False  # XLA computes it while it compiles
     maker: Operation | None = None
+    pattern: Operation | None = None  # what a rewrite takes for its maker, even once that has left a loop
     array: Any = None  # a constant has it from the start, and any other value once its block has run
     sources: list[Value] = field(default_factory=list)  # what a loop or a `cond` may hand over as this value
     signed: bool = False  # the sign of a zero in it can show

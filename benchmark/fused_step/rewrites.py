@@ -34,7 +34,7 @@ def number(value: float, dtype: np.dtype) -> Value:
 
 def made_by(name: str, value: Value) -> list[Value]:
     """The operands that it was made from, or none if another operation made it."""
-    return value.maker.operands if value.maker and value.maker.name == name else []
+    return value.pattern.operands if value.pattern and value.pattern.name == name else []
 
 
 def exponent_of(value: Value) -> Value | None:
@@ -62,10 +62,10 @@ def is_broadcast(value: Value, other: Value) -> bool:
 
 
 def is_non_negative(value: Value) -> bool:
-    if value.maker is None:
+    if value.pattern is None:
         return value.number is not None and value.number >= 0
-    operands = value.maker.operands
-    match value.maker.name:
+    operands = value.pattern.operands
+    match value.pattern.name:
         case "exp" | "abs":
             return True
         case "mul":
@@ -112,12 +112,11 @@ class Rewriter:
             return [EXPANSIONS[name](self, *operands, **params)]
         if name in (*MOVES, "convert_element_type") and is_idle(operands[0], types[0], params):
             return operands[:1]
-        if self.around and name != "optimization_barrier" and self.is_invariant(operands):  # it moves out, as in XLA
-            outer = [self.outside.get(value, value) for value in operands]
-            return [self.invariant(value) for value in self.around.apply(name, types, outer, params)]
         constant = bool(operands) and all(value.constant for value in operands) and name != "optimization_barrier"
         if not constant and types[0].dtype.kind == "f" and (found := self.rewritten(name, types[0], operands, params)):
             return [self.broadcast(found, types[0].shape)]
+        if name != "optimization_barrier" and self.is_invariant(operands):
+            return self.moved_out(name, types, operands, params)
         varies = any(value.varies for value in operands)
         results = [Value(*like, varies, constant) for like in types]
         operation = Operation(name, operands, params, results, signed=constant)
@@ -125,8 +124,17 @@ class Rewriter:
             evaluate(operation)
             return results
         for value in results:
-            value.maker = operation
+            value.maker = value.pattern = operation
         self.operations.append(operation)
+        return results
+
+    def moved_out(self, name: str, types: Sequence[Type], operands: list[Value], params: dict[str, Any]) -> list[Value]:
+        """What no trip changes leaves its loop, and is rewritten again with what it meets there."""
+        assert self.around
+        outer = [self.outside.get(value, value) for value in operands]
+        results = [self.invariant(value) for value in self.around.apply(name, types, outer, params)]
+        for value in results:
+            value.pattern = None if value.constant else Operation(name, operands, params, results)
         return results
 
     def make(self, name: str, *operands: Value) -> Value:
@@ -155,13 +163,13 @@ class Rewriter:
 
     def before_move(self, name: str, operands: list[Value]) -> Value | None:
         """An operation on arrays that were all broadcast or reshaped alike comes before that."""
-        moves: list[Any] = [value.maker for value in operands if value.number is None]
+        moves: list[Any] = [value.pattern for value in operands if value.number is None]
         if not all(move and move.name in MOVES and not move.params.get("dimensions") for move in moves):
             return None
         forms = {(move.operands[0].shape, move.results[0].shape, *axes_of(move)) for move in moves}
         if len(forms) != 1:
             return None
-        inner = [value.maker.operands[0] if value.maker else value for value in operands]
+        inner = [value.pattern.operands[0] if value.pattern else value for value in operands]
         found = self.before_move(name, inner) or REWRITES[name](self, *inner)
         if found is None:
             return None
@@ -254,9 +262,9 @@ def is_wider(value: Value) -> bool:
 
 
 def reciprocal(into: Rewriter, value: Value) -> Value:
-    if value.maker and is_wider(value):
-        inverse = reciprocal(into, value.maker.operands[0])
-        return into.apply("broadcast_in_dim", [Type(value.shape, value.dtype)], [inverse], value.maker.params)[0]
+    if value.pattern and is_wider(value):
+        inverse = reciprocal(into, value.pattern.operands[0])
+        return into.apply("broadcast_in_dim", [Type(value.shape, value.dtype)], [inverse], value.pattern.params)[0]
     return into.make("div", number(1, value.dtype), value)
 
 
