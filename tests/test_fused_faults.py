@@ -169,3 +169,17 @@ def test_a_step_prints_what_it_reaches_in_its_active_rows(target, capsys):
     jax.effects_barrier()
     lines = ["large", "start 1", "start 3", "trip 0 1", "trip 0 3", "trip 1 2", "trip 1 6"]
     assert sorted(capsys.readouterr().out.splitlines()) == lines
+
+
+@pytest.mark.slow
+def test_layers_that_each_blend_a_window_of_the_last_do_not_double_the_kernel():
+    def function(image, places):
+        for place in places:
+            window = lax.dynamic_slice(image, place, (7, 7))
+            image = lax.dynamic_update_slice(image, window * 3 + 1, place)
+        return image[:7, :7] + 1
+
+    random = np.random.default_rng(0)
+    image, places = draw(random, "int32", 30, 30), random.integers(9, size=(21, 16, 2), dtype="int32")
+    assert source_for(lambda x, i: function(-x, i), image[0], places[0]).count("\n") < 40_000
+    assert_same(lambda x, i: function(-x, i), image, places)

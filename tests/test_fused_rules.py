@@ -147,6 +147,7 @@ def along_axes(random):
             ]
             out += [n.sum(axis), n.prod(axis), (n > 0).all(axis), (n > 0).any(axis), lax.reduce_xor(n, [axis])]
         out += [long.sum(), long.max(), long.min(), (long | 1).prod(), (long != 7).all(), (long == 7).any()]
+        out.append(jnp.stack([jnp.tile(long, 4), jnp.repeat(long, 4)], 1).cumsum(0))
         sums = jnp.cumsum(weights)
         return out, long.cumsum(), weights.sum(), weights.max(), lax.bitcast_convert_type(sums, "int32")
 

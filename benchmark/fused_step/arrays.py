@@ -36,6 +36,8 @@ from fused_step.scalars import (
 SMALL = 8  # an array of up to this many cells is always unrolled
 FEW = 16  # up to this many cells are written one by one, or chosen among without memory
 WRITTEN_OUT = 256  # and this many, where a loop would only be slower
+MAX_REPEATED = 4000  # operations that writing them out may take
+MAX_SPENT = 16_000  # and that reading cells at computed places may take, before a loop computes them all
 REUSE = 8  # an array that is asked for this many times its cells is computed once, into memory
 PATCHED_FROM = 64  # cells
 MAX_TABLE = 2**24
@@ -75,6 +77,7 @@ class Array:
         self.cells: dict[tuple, Scalar] = {}
         self.patched: Patched | None = None
         self.asked = 0  # cells, at indices that are not known
+        self.spent = 0  # operations on those. Layers that each read two cells of the last would double them
         self.copy: Array | None = None  # in memory
         if self.size <= SMALL:  # at once, so that the recursion through a long chain of them stays shallow
             self.cells = {tuple(index): cell(index) for index in points(shape)}
@@ -101,9 +104,13 @@ class Array:
         if self.unrolled and math.prod(self.shape[axis] for axis in unknown) <= (SMALL if counters else FEW):
             axis = unknown[0]
             return pick(index[axis], [self.at([*index[:axis], k, *index[axis + 1 :]]) for k in range(self.shape[axis])])
-        if self.unrolled or self.asked > REUSE * self.size:
+        repeated = self.spent > MAX_SPENT and len(self.cells) > FEW and not self.origin
+        if self.unrolled or self.asked > REUSE * self.size or repeated:
             return self.stored().at(index)
-        return self.cell(index)
+        before = len(GRAPH.nodes)
+        found = self.cell(index)
+        self.spent += len(GRAPH.nodes) - before
+        return found
 
     def stored(self) -> Array:
         """The same array, computed once into memory."""
@@ -152,11 +159,24 @@ class Array:
             self.cells[tuple(index)] = value
         return write_at(memory, index, self.shape, value, offset)
 
+    def repeats_too_much(self) -> bool:
+        """Whether its cells would be written out one by one, though each takes many operations of its own."""
+        indices = self.indices()
+        if self.unrolled or len(indices) <= FEW:
+            return False
+        added = []
+        for index in (indices[0], indices[len(indices) // 2], indices[-1]):
+            before = len(GRAPH.nodes)
+            self.at(index)
+            added.append(len(GRAPH.nodes) - before)
+        return min(added) * self.size > MAX_REPEATED
+
     def writes(self, memory: Memory, offset: Position = 0) -> list[Write]:
         """Those that put all of it into memory."""
         if self.patched:
             return self.stored().writes(memory, offset)
         if not self.pieces or self.unrolled:
+            self.costly |= self.repeats_too_much()
             return [self.write(memory, index, offset) for index in self.indices()]
         writes = []
         for piece in self.pieces:  # a loop to each piece saves asking at each cell which piece it is in

@@ -6,7 +6,7 @@ all operands have it. Under `vmap`, whatever the rows share is broadcast too.
 """
 
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial, reduce
 from typing import Any
 
 import jax
@@ -315,14 +315,15 @@ def reciprocal_root(into: Rewriter, x: Value) -> Value | None:
 
 def integer_power(into: Rewriter, x: Value, y: int) -> Value:
     """By repeated squaring, as JAX writes it out."""
+    y = int(y)
     if y == 0:
         return into.broadcast(number(1, x.dtype), x.shape)
     if y < 0:
         return into.make("div", number(1, x.dtype), integer_power(into, x, -y))
-    if y == 1:
-        return x
-    rest = integer_power(into, into.make("mul", x, x), y // 2)
-    return into.make("mul", x, rest) if y % 2 else rest
+    squares = [x]
+    while len(squares) < y.bit_length():
+        squares.append(into.make("mul", squares[-1], squares[-1]))
+    return reduce(partial(into.make, "mul"), [square for bit, square in enumerate(squares) if y >> bit & 1])
 
 
 REWRITES: dict[str, Callable[..., Value | None]] = {

@@ -6,6 +6,7 @@ A node is a bool, an int32, a uint32 or a float32. Narrower types are these with
 from __future__ import annotations
 
 import contextlib
+import gc
 import operator
 import sys
 import threading
@@ -111,12 +112,16 @@ def new_graph(platform: str, shares_loops: bool) -> Iterator[None]:
     with LOCK, np.errstate(all="ignore"):
         depth = sys.getrecursionlimit()
         sys.setrecursionlimit(max(depth, 100_000))  # reading a cell goes back through every operation on its array
+        collects = gc.isenabled()
+        gc.disable()  # no node is garbage before the end, and looking for it takes much of the time
         GRAPH.platform = platform
         GRAPH.shares_loops = shares_loops
         try:
             yield
         finally:
             sys.setrecursionlimit(depth)
+            if collects:
+                gc.enable()
             vars(GRAPH).update(vars(Graph()))
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from fused_step.arrays import FEW, WRITTEN_OUT, Array, computed_once, in_memory, pick
+from fused_step.arrays import FEW, WRITTEN_OUT, Array, computed_once, in_memory, pick, stack, take
 from fused_step.indices import Index, equal, inner_counter, joined, points, ravel, unravel
 from fused_step.memory import Loop, Memory, Write, cells_for, loop_node
 from fused_step.rules.elementwise import each, fit, is_nan, total_order
@@ -98,12 +98,23 @@ def position(how: str, out: Type, x: Array, axes: Sequence[int], **_: Any) -> Ar
 RULES |= {"argmax": partial(position, "max"), "argmin": partial(position, "min")}
 
 
+def running_sums(x: Array, axis: int) -> Array:
+    """Each line along this axis is summed in a memory of its own."""
+    length = x.shape[axis]
+    if length < x.size:
+        across = next(other for other, size in enumerate(x.shape) if other != axis and size > 1)
+        lines = [running_sums(take(x, across, k), axis - (across < axis)) for k in range(x.shape[across])]
+        return stack(lines, across)
+    memory = Memory(x.dtype, length + length // 15 + 8)  # the rest is for the totals of its blocks
+    return in_memory(memory, x.shape, x.dtype, loop_node(Loop(x.writes(memory), summed=length)))
+
+
 def cumulative(how: str, out: Type, x: Array, axis: int, reverse: bool) -> Array:
     length = x.shape[axis]
     finish = from_zero if how == "add" and length > 1 else lambda value: value
-    if length > FEW and how == "add" and length == x.size and not reverse:
-        memory = Memory(x.dtype, length + length // 15 + 8)  # the rest is for the totals of its blocks
-        sums = in_memory(memory, x.shape, x.dtype, loop_node(Loop(x.writes(memory), summed=length)))
+    in_blocks = length == x.size or length > MAX_SORTED and x.size <= MAX_TERMS * length
+    if length > FEW and how == "add" and not reverse and in_blocks:
+        sums = running_sums(x, axis)
         is_final = out.dtype.itemsize == 4 and not GRAPH.keeps_signs
         return sums if is_final else each(finish, out, sums)  # which wraps narrow values
 
@@ -122,7 +133,9 @@ def cumulative(how: str, out: Type, x: Array, axis: int, reverse: bool) -> Array
 
         return fit(total(how, [length], term, index, unrolled=False), out.dtype)
 
-    require(length <= MAX_SORTED, f"a running total of over {MAX_SORTED} values, other than a vector's forward cumsum")
+    require(
+        length <= MAX_SORTED, f"a running total of over {MAX_SORTED} values, other than a forward cumsum of few lines"
+    )
     return computed_once(out.shape, cell) if length > FEW else Array(out.shape, cell)
 
 
