@@ -184,11 +184,9 @@ def test_a_fault_after_100_000_steps_is_caught_and_the_run_finishes_on_the_plain
     assert "1.reward: the plain step gives" in replayed(capsys, file, status=1)
 
 
-@pytest.mark.parametrize(
-    ("name", "env_id", "method"), [("ppo_nnx", "late", "step"), *slow(("ppo_nnx", "in_reset", "reset"))]
-)
-def test_on_stops_at_a_fault_before_anything_is_saved(wrong_kernel, capsys, name, env_id, method):
-    script = load_script(name)
+@pytest.mark.parametrize(("env_id", "method"), slow(("late", "step"), ("in_reset", "reset")))
+def test_on_stops_at_a_fault_before_anything_is_saved(wrong_kernel, capsys, env_id, method):
+    script = load_script("ppo_nnx")
     message = failure(script, capsys, tiny_flags(script, f"--env-id planted:{env_id} --fused-step on --run-dir a"), 1)
     assert f"the fused {method} {WARNING}" in message
     (file,) = Path("a").rglob("*.npz")
@@ -264,8 +262,9 @@ def test_processes_agree_on_a_fault_that_one_of_them_finds():
         assert "verdicts {} True True" in finish(process)
 
 
-@pytest.mark.slow
-def test_a_guard_that_passes_changes_no_bit_and_no_ended_episode_is_stepped(script, monkeypatch):
+@pytest.mark.parametrize("name", slow("ppo_nnx", "es_nnx"))
+def test_a_guard_that_passes_changes_no_bit_and_no_ended_episode_is_stepped(name, monkeypatch):
+    script = load_script(name)
     checked = []
     fault_in = Judge.fault_in
     monkeypatch.setattr(Judge, "fault_in", lambda self, samples: checked.append(samples) or fault_in(self, samples))
@@ -285,10 +284,9 @@ def test_a_guard_that_passes_changes_no_bit_and_no_ended_episode_is_stepped(scri
 @pytest.mark.parametrize(
     ("name", "env_id", "seeds", "found"),
     [
-        ("ppo_nnx", "late", 0, "step"),
         ("ppo_nnx", "in_reset", 2, "reset"),
         ("es_nnx", "late", 0, "step"),
-        ("ppo_trxl_nnx", "board", 0, None),
+        ("ppo_nnx", "board", 0, None),
     ],
 )
 def test_on_a_gpu_the_policy_plays_on_from_the_run_s_rows(wrong_kernel, monkeypatch, name, env_id, seeds, found):

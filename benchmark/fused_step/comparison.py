@@ -119,7 +119,7 @@ class Judge:
         self.work = work_of(self.jaxpr.jaxpr)
         self.steps = 0
         self.inexact_steps = 0  # in which anything is off by more than TOLERANCE
-        self.shaken_steps = 0  # which no nudge to the inputs explained
+        self.shaken_steps = 0  # which it took shaken operations to explain
 
     @cached_property
     def plain(self) -> Callable:
@@ -153,8 +153,8 @@ class Judge:
         in_doubt = lambda: np.flatnonzero(unexplained(error, spread).any(axis=1))
         for _ in range(SHARED_NUDGES):
             if len(rows := self.filled(in_doubt())):
-                after = self.run(nudged(rows_of(samples.inputs, rows), 1, random))
-                np.maximum.at(spread, rows, errors(rows_of(expected, rows), after))
+                changes = self.nudge_inputs(rows_of(samples.inputs, rows), rows_of(expected, rows), 1, random)
+                np.maximum.at(spread, rows, changes)
 
         for row in in_doubt():
             copies = np.full(self.rows, row)
@@ -174,19 +174,22 @@ class Judge:
 
     def look_again(self, inputs: Arrays, expected: Arrays, error: np.ndarray, spread: np.ndarray) -> np.ndarray:
         """Many more nudges, for a batch of copies of one step -> which fields are still not explained."""
-        random = np.random.default_rng(1)
-        for ulps in ULPS:
-            spread = np.maximum(spread, errors(expected, self.run(nudged(inputs, ulps, random))).max(axis=0))
-            if not unexplained(error, spread).any():
-                return unexplained(error, spread)
-
-        self.shaken_steps += 1
-        for ulps in ULPS:
-            shakes = np.float32(random.integers(-ulps, ulps + 1, (self.rows, SHAKES)))
-            shakes[0] = 0
-            after = arrays_of(self.shaken(shakes, *inputs))
-            # Against its own unshaken row: XLA cannot rewrite log(exp(x)) here, and that is no matter of rounding.
-            spread = np.maximum(spread, errors(rows_of(after, np.zeros(self.rows, int)), after).max(axis=0))
-            if not unexplained(error, spread).any():
-                break
+        ways = [self.nudge_inputs, self.shake_operations]
+        for way in reversed(ways) if self.shaken_steps else ways:  # the second takes long to compile, and only once
+            random = np.random.default_rng(1)
+            for ulps in ULPS:
+                spread = np.maximum(spread, way(inputs, expected, ulps, random).max(axis=0))
+                if not unexplained(error, spread).any():
+                    self.shaken_steps += way == self.shake_operations
+                    return unexplained(error, spread)
         return unexplained(error, spread)
+
+    def nudge_inputs(self, inputs: Arrays, expected: Arrays, ulps: int, random: np.random.Generator) -> np.ndarray:
+        return errors(expected, self.run(nudged(inputs, ulps, random)))
+
+    def shake_operations(self, inputs: Arrays, expected: Arrays, ulps: int, random: np.random.Generator) -> np.ndarray:
+        """Beside its own unshaken row: XLA cannot rewrite log(exp(x)) here, and that is no matter of rounding."""
+        shakes = np.float32(random.integers(-ulps, ulps + 1, (self.rows, SHAKES)))
+        shakes[0] = 0
+        after = arrays_of(self.shaken(shakes, *inputs))
+        return errors(rows_of(after, np.zeros(self.rows, int)), after)
