@@ -26,6 +26,11 @@ ROWS = 32  # of the plain step's batch
 SHARED_NUDGES = 8  # batches that the steps in doubt share, before each gets batches of its own
 ULPS = (1, 1, 1, 1, 2, 2, 2, 2, 4, 4, 4, 4, 8, 8, 8, 8)  # the largest nudge in each of those
 
+# For a CPU. They take a fifth of the time to compile and change only rounding, and the step runs 2 to 3 times as long.
+QUICK_OPTIONS: dict[str, Any] = {"xla_backend_optimization_level": 0}
+if jax.__version__.startswith("0.10."):  # later ones lack the older code generator
+    QUICK_OPTIONS["xla_cpu_use_fusion_emitters"] = False
+
 Arrays = Sequence[np.ndarray]  # the leaves of a tree, with a leading axis of rows, and keys as their words
 
 
@@ -100,11 +105,16 @@ def unexplained(error: np.ndarray, spread: np.ndarray) -> np.ndarray:
 
 
 class Judge:
-    """Of one step, for arguments like these shapes of one row. It compiles the plain step when it first needs it."""
+    """Of one step, for arguments like these shapes of one row. It compiles the plain step when it first needs it.
 
-    def __init__(self, step: Callable, args: tuple, rows: int = ROWS):
+    That is `quick` to compile at first, for a few samples. It takes the step as a run compiles it to find a fault.
+    """
+
+    def __init__(self, step: Callable, args: tuple, rows: int = ROWS, quick: bool = True):
         self.args = args
         self.rows = rows
+        self.quick_options = QUICK_OPTIONS if jax.default_backend() == "cpu" else None
+        self.options = self.quick_options if quick else None
         leaves, structure = jax.tree.flatten(args)
 
         def on_arrays(*inputs: jax.Array) -> Any:
@@ -123,11 +133,11 @@ class Judge:
 
     @cached_property
     def plain(self) -> Callable:
-        return jax.jit(jax.vmap(jaxpr_as_fun(self.jaxpr)))
+        return jax.jit(jax.vmap(jaxpr_as_fun(self.jaxpr)), compiler_options=self.options)
 
     @cached_property
     def shaken(self) -> Callable:
-        return jax.jit(jax.vmap(partial(shaken, self.jaxpr)))
+        return jax.jit(jax.vmap(partial(shaken, self.jaxpr)), compiler_options=self.quick_options)
 
     def filled(self, rows: np.ndarray) -> np.ndarray:
         """Up to whole batches, with the same rows again: any other state might be an ended episode's."""
@@ -159,6 +169,10 @@ class Judge:
         for row in in_doubt():
             copies = np.full(self.rows, row)
             left = self.look_again(rows_of(samples.inputs, copies), rows_of(expected, copies), error[row], spread[row])
+            if left.any() and self.options:
+                self.options = None
+                del self.plain
+                return self.fault_in(samples)
             if left.any():
                 return Fault(
                     fields=[self.fields[field] for field in np.flatnonzero(left)],

@@ -23,7 +23,7 @@ OPENING = threading.Lock()
 
 def interval_for(operations: int) -> int:
     """The mean number of rows from one sample to the next. A larger step costs more to check."""
-    return max(1024, operations // 4)
+    return max(1024, operations // 2)
 
 
 class Tap:

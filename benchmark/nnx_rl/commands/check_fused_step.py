@@ -131,7 +131,7 @@ def check(env: Any, target: Any, rows: int, steps: int, scene_steps: int, seed: 
         return jax.vmap(prepare_row)(keys, starts, envs, restart)
 
     fused = jax.jit(jax.vmap(fused_step.fuse(env.advance, target)))
-    found = Findings(Judge(env.advance, step_types(env), max(rows, ROWS)))
+    found = Findings(Judge(env.advance, step_types(env), max(rows, ROWS), quick=False))
     envs = starts
     done = np.zeros(rows, bool)
     for number in trange(steps, disable=None):
@@ -153,7 +153,7 @@ def check_resets(env: Any, target: Any, rows: int, batches: int, seed: int = 0) 
     fused = jax.jit(jax.vmap(fused_step.fuse(reset, target)))
     types = step_types(env)[:2]
     envs = jax.tree.map(lambda x: jnp.zeros((rows, *x.shape), x.dtype), types[1])  # a reset only copies their tally
-    found = Findings(Judge(reset, types, max(rows, ROWS)))
+    found = Findings(Judge(reset, types, max(rows, ROWS), quick=False))
     for keys in jax.random.split(jax.random.key(seed), (batches, rows)):
         found.fault = found.judge.fault_of((keys, envs), fused(keys, envs))
         if found.fault:
