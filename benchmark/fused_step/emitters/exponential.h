@@ -10,7 +10,8 @@ template <class T, class Whole> INLINE T exponential(T x) {
   x = clamped(x, -87.8f, 88.8f);
   const T halves = x * 1.44269504f + 0.5f;
   const T nearest = halves + 0x1.8p23f - 0x1.8p23f;
-  const T doublings = clamped(nearest > halves ? nearest - 1.0f : nearest, -127.0f, 127.0f);
+  const T whole = nearest > halves ? nearest - 1.0f : nearest;
+  const T doublings = whole > 127.0f ? whole - 1.0f : whole;  // a constant here would be folded with other rounding
   const T r = x - doublings * 0.693359375f - doublings * -2.12194440e-4f;
   T series = r * 1.9875691500e-4f + 1.3981999507e-3f;
   series = series * r + 8.3334519073e-3f;
