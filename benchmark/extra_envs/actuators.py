@@ -21,7 +21,7 @@ def control_ranges(robot: Any) -> np.ndarray:
 
 def controls(stack: list[Any], actions: np.ndarray) -> list[np.ndarray]:
     """What the physics is given for each action, in an episode's first step. Empty if that cannot be seen."""
-    seen = []
+    seen: list[Any] = []
 
     def pipeline_step(physics: Any, control: Any) -> Any:  # brax's, without the physics
         jax.debug.callback(seen.append, control)
@@ -49,7 +49,7 @@ def unreached_ranges(stack: list[Any]) -> Iterator[str]:
     wide = np.abs(ranges).max(-1) > 1
     if not wide.any() or len(ranges) != stack[0].action_size:
         return
-    actions = np.float32([[-1], [1]]).repeat(len(ranges), axis=1)
+    actions = np.array([[-1], [1]], np.float32).repeat(len(ranges), axis=1)
     given = controls(stack, actions)
     if np.shape(given) != actions.shape:
         return

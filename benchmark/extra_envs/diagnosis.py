@@ -45,7 +45,8 @@ def shapes(state: Any) -> dict[str, tuple]:
 
 def alike(a: Any, b: Any) -> bool:
     """In fields and shapes. Trees themselves cannot be compared, as a node may have an `==` of its own."""
-    return jax.tree.structure(a) == jax.tree.structure(b) and shapes(a) == shapes(b)
+    structures: Any = jax.tree.structure(a), jax.tree.structure(b)
+    return structures[0] == structures[1] and shapes(a) == shapes(b)
 
 
 def check_step(env: Any, params: Any) -> None:

@@ -3,6 +3,7 @@
 import inspect
 import linecache
 import re
+from functools import partial
 from typing import Any
 
 import gymnax
@@ -136,7 +137,7 @@ class Stepped(Wrapper):
     def may_hide_limit(self, keeps_own_time: bool, params: Any) -> bool:
         """Whether its one flag may mean a time limit, and it can be asked with another limit."""
         inputs = first_state(self.wrapped, params), action_types(self.wrapped, params)
-        count_flags = lambda params: len(traced(lambda *inputs: self.own_step(*inputs, params)[3:-1], *inputs))
+        count_flags = lambda params: len(traced(partial(self.own_step, params=params), *inputs)[3:-1])
         if not keeps_own_time and count_flags(params) == 2:
             return False
         try:

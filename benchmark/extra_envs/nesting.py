@@ -44,7 +44,7 @@ def mask_offsets(observations: dict[str, Any], actions: Any) -> tuple[int, ...]:
     if not masks or not all(hasattr(space, "n") for space in branches.values()):
         return ()
     used = {}  # how far each entry has been given to branches
-    ends = {}
+    ends: dict[str, int] = {}
     for name, space in masks.items():
         used[name] = max(ends.values(), default=0)
         ends[name] = used[name] + size_of(space)

@@ -171,7 +171,7 @@ class Player:
         space = self.actions.space
         space.seed(0)
         masked = self.discrete and (self.has_mask or self.adds_mask)
-        paths = {}
+        paths: dict[str, tuple[str, ...]] = {}
         episodes = 0
         for steps in range(1, PROBE_STEPS + 1):
             action = legal_action(space, self.obs["action_mask"], dice) if masked else space.sample()
