@@ -203,7 +203,7 @@ class Judge:
 
     def shake_operations(self, inputs: Arrays, expected: Arrays, ulps: int, random: np.random.Generator) -> np.ndarray:
         """Beside its own unshaken row: XLA cannot rewrite log(exp(x)) here, and that is no matter of rounding."""
-        shakes = np.float32(random.integers(-ulps, ulps + 1, (self.rows, SHAKES)))
+        shakes = random.integers(-ulps, ulps + 1, (self.rows, SHAKES)).astype(np.float32)
         shakes[0] = 0
         after = arrays_of(self.shaken(shakes, *inputs))
         return errors(rows_of(after, np.zeros(self.rows, int)), after)

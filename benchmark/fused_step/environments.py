@@ -136,8 +136,10 @@ class FusedEnv(PlainEnv):
             with ThreadPoolExecutor() as outside_the_trace:
                 self.kernels[name] = outside_the_trace.submit(self.try_kernel, method, types).result()
         kernel = self.kernels[name]
-        if kernel is None or self.rehearsal:
-            return kernel and kernel.fused
+        if kernel is None:
+            return None
+        if self.rehearsal:
+            return kernel.fused
         if use not in kernel.uses:
             kernel.uses[use], tap = kernel.tapped(use)
             self.guard.watches.append(Watch(method, tap))
@@ -145,8 +147,8 @@ class FusedEnv(PlainEnv):
 
     def samplers_for(self, envs: Any) -> list[Watch]:
         """Of the kernels that have been built for rows like these."""
-        form = jax.tree.structure(envs)
-        alike = [watch for watch in self.guard.watches if jax.tree.structure(watch.sampler.judge.args[1]) == form]
+        form: Any = jax.tree.structure(envs)
+        alike = [watch for watch in self.guard.watches if form == jax.tree.structure(watch.sampler.judge.args[1])]
         return [*{watch.method: watch for watch in alike}.values()]
 
     def advance(self, key: jax.Array, envs: Any, action: jax.Array) -> Any:

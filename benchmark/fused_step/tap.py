@@ -46,7 +46,7 @@ class Tap:
         self.source = kernel._replace(text=text)
 
     def constants(self) -> str:
-        sizes = [self.record[number].itemsize for number in range(len(self.record))]
+        sizes = [self.record[name].itemsize for name in self.record.names or ()]
         values = {
             "INPUTS": len(self.judge.input_types),
             "ARRAYS": len(sizes),

@@ -196,7 +196,8 @@ def replay(options: argparse.Namespace) -> None:
         raise ValueError(f"{options.replay} does not fit {env.id} as it is today, in {', '.join(unlike[:5])}")
 
     types, structure = jax.tree.flatten(judge.args)
-    args = jax.tree.unflatten(structure, map(wrapped, types, [recorded.inputs[name][None] for name in names]))
+    batch = [jnp.asarray(recorded.inputs[name][None]) for name in names]
+    args = jax.tree.unflatten(structure, map(wrapped, types, batch))
     fault = judge.fault_of(args, jax.jit(jax.vmap(fused_step.fuse(method_of(env, method), options.target)))(*args))
     print(f"A {method} of {env.id}, which differed in {', '.join(recorded.fields[:10])}")
     if fault:
