@@ -1101,8 +1101,8 @@ def blaming(subject: str, advice: str = "") -> Iterator[None]:
     except UsageError:
         raise
     except Exception as error:
-        last = inspect.trace(0)[-1]
-        where = f" ({last.filename}, line {last.lineno})" if advice and last.filename != SCRIPT else ""
+        _, file, line, *_ = inspect.trace(0)[-1]
+        where = f" ({file}, line {line})" if advice and file != SCRIPT and "extra_envs" not in file else ""
         raise UsageError(f"{subject}: {type(error).__name__}: {error}{where}.{advice}") from error
 
 

@@ -1,6 +1,7 @@
 """gymnasium environments on the host: known values, spaces, workers and their failures."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -69,7 +70,7 @@ def test_a_run_logs_statistics_resumes_and_serves_every_tool(gradient_script, ca
     script, flags = gradient_script, "--env-id host_envs:Counter --eval-episodes 4 --eval-interval 1"
     train(script, "run", f"{flags} --stop-after-updates 2")
     assert train(script, "run", flags)["eval/info/counts/steps"] == 5
-    assert "Resuming after update 2, with new episodes" in capsys.readouterr().out
+    assert re.search("Resuming after update 2.\n.* with new episodes", capsys.readouterr().out)
     assert [(row["charts/episodic_length"], row["charts/success_rate"]) for row in rows("run")] == [(5, 1)] * 4
     evaluate.main(["run", "--episodes", "0", "--video", "run.gif"])
     assert Image.open("run.gif").n_frames == 6

@@ -114,7 +114,7 @@ def careful(plain: Any) -> Any:
                     self.damaged.append(path)
                     continue
                 if self.env.abilities.on_host:
-                    script.say("Its episodes were on the host, so new ones begin.")
+                    script.say("The host's state was not saved, so it goes on with new episodes.")
                 self.resumed_policy = state.policy
                 return state
             if paths:
