@@ -1080,12 +1080,12 @@ class Env:
         exact = jax.default_matmul_precision("highest")  # a GPU would round the products of physics
         self.raw_reset = jax.jit(exact(lambda key, params: env.reset(key, self.varied(params))))
         self.step = jax.jit(exact(self.raw_step))
-        key = jax.random.key(0)
-        self.obs_types, self.state_types = jax.eval_shape(self.raw_reset, key, None)
+        self.obs_types, self.state_types = jax.eval_shape(self.raw_reset, jax.random.key(0), None)
         self.read_spaces(env.observation_space(params), env.action_space(params))
         for _ in range(32):  # an integer 0 from a reset may take some steps to become a float
-            _, state, *_, extras = jax.eval_shape(self.step, key, self.state_types, self.no_action, None)
+            _, state, *_, extras = jax.eval_shape(self.step, jax.random.key(0), self.state_types, self.no_action, None)
             self.state_types = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), state)
+        self.typed = lambda state: jax.tree.map(lambda x, like: jnp.asarray(x, like.dtype), state, self.state_types)
         self.extras = tuple("charts/success_rate" if name == "success" else name for name in extras)
 
     def read_spaces(self, obs_space: Any, action_space: Any) -> None:
@@ -1144,7 +1144,7 @@ class Env:
     def reset(self, key: Array, ended: Any = None, params: dict | None = None) -> tuple[Array, Any]:
         restarts = self.abilities.on_host and ended is not None
         obs, state = self.source[0].restart(ended) if restarts else self.raw_reset(key, params)
-        return self.encode(obs), optax.tree.cast_like(state, self.state_types)
+        return self.encode(obs), self.typed(state)
 
     def store(self, obs: Array, episode_return: Array | float) -> tuple[list[Array], Array]:
         broken = not_finite((stored := self.pack(obs), episode_return))
@@ -1175,9 +1175,7 @@ class Env:
         if self.mask:
             logits = self.branches.logits(jnp.zeros(self.num_outputs), envs.timestep.obs)
             tally.faults[STUCK] |= not_finite(logits.max(-1))
-        return Envs(
-            timestep, optax.tree.cast_like(state, envs.state), episode_return, tally, params=envs.params
-        ), outcome
+        return Envs(timestep, self.typed(state), episode_return, tally, params=envs.params), outcome
 
     def advance_if(self, wanted: Array, key: Array, envs: Envs, action: Array) -> tuple[Envs, Outcome]:
         """Rows that are not `wanted` may step too, so an episode stays as it was before its end."""

@@ -86,7 +86,7 @@ def test_a_symmetric_cue_traps_none_of_16_seeds(impala, variant, optimised):
 @pytest.mark.slow
 def test_a_task_that_is_solved_early_stays_solved_in_16_seeds(trxl, optimised):
     """Once it is, the advantages are only the critic's noise. Normalised, that would overturn the policy."""
-    flags = "--env-id rough_envs:cue --learning-rate 3e-3 --total-timesteps 1e5 --stop-after-updates 12"
+    flags = "--env-id rough_envs:cue --learning-rate 3e-3 --total-timesteps 4e4 --eval-episodes 0"
     sweep.main([trxl.__file__, *flags.split(), "--fused-step", "off", "--seeds", "16", "--run-dir", "runs"])
     returns = [read_run(path).final() for path in Path("runs").glob("seed-*")]
     assert len(returns) == 16 and min(returns) > 1.95

@@ -75,7 +75,7 @@ def test_a_released_run_resumes_and_a_released_command_gives_its_numbers(release
     assert_released_numbers("lr[1]", whole)
     assert script.read_config("lr[1]")["format_version"] == 2
     assert script.read_config("lr[1]")["fused"] is False
-    old_preset = ["--no-norm-reward"] * (name == "ppo_trxl_nnx")
+    old_preset = ["--no-norm-reward"] * (name == "ppo_trxl_nnx" and not script.saved_args(whole).norm_reward)
     script.main([*command_of(whole), *old_preset, "--run-dir", "anew"])
     assert_released_numbers("anew", whole)
 
