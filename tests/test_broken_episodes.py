@@ -46,6 +46,7 @@ def test_over_one_in_a_hundred_and_more_than_eight_end_a_run(one_script, broken,
         assert one_script.raise_faults({}, "here", broken, begun) is None
 
 
+@pytest.mark.slow
 def test_the_count_of_nans_outlasts_a_resume(one_gradient_script, capsys):
     """About two an update, so no start of two updates would reach the limit by itself."""
     flags = "--env-id rough_envs:flaky --env-kwargs share 0.1 --run-dir run"

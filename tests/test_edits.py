@@ -46,6 +46,7 @@ def test_a_finished_grid_refuses_an_edited_script_and_names_the_setting():
         sweep.main([fork(ppo_nnx, EDIT, "mended").__file__, *flags])
 
 
+@pytest.mark.slow
 def test_the_file_of_a_factory_counts_as_the_script_does(one_script, monkeypatch, capsys):
     def write_factory(old, new):
         Path("mine.py").write_text((ROOT / "tests/toy_envs.py").read_text().replace(old, new, 1))

@@ -192,6 +192,7 @@ def test_a_run_keeps_the_way_that_it_read_pictures(one_gradient_script, monkeypa
     assert (type(action), action.dtype, action.shape) == (type(sample), sample.dtype, sample.shape)
 
 
+@pytest.mark.slow
 def test_a_loaded_policy_drives_frozen_lake(one_gradient_script):
     train(one_gradient_script, "run", "--env-id FrozenLake-v1", updates=1)
     env = gymnasium.make("FrozenLake-v1")

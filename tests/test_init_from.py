@@ -60,6 +60,7 @@ SAME_SHAPES = {
 }
 
 
+@pytest.mark.slow
 def test_a_flag_that_changes_what_the_weights_mean_is_refused_by_name(script):
     for theirs, ours in SAME_SHAPES[kind(script)]:
         args, env = tiny(script, f"{theirs} --run-dir first")

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import toy_envs
-from helpers import ROOT, SCRIPTS, failure, finish, launch, rows, slow, tiny_flags, train
+from helpers import ROOT, SCRIPTS, failure, finish, launch, rows, tiny_flags, train
 from nnx_rl.commands import sync_scripts
 
 PACKAGES = ["extra_envs", "fused_step", "nnx_rl", "ssl_env"]
@@ -31,7 +31,7 @@ def test_a_script_stays_short(path):
     """These numbers may only fall."""
     above, fold, below = path.read_text().partition("# ==== The fold ====")
     repeated = (fold + below).splitlines()
-    assert len(repeated) <= 1000 and sum(len(line) > 100 for line in repeated) <= 110
+    assert len(repeated) <= 998 and sum(len(line) > 100 for line in repeated) <= 108
     assert len(above.splitlines()) <= (860 if "trxl" in path.stem else 600)
     assert "fmt: " not in below and "noqa" not in below  # so the formatter keeps one statement to a line
 
@@ -61,7 +61,8 @@ def alone(script, flags, status=0):
     return finish(launch("-c", code, *tiny_flags(script, flags)), status)
 
 
-@pytest.mark.parametrize("env_id", ["toy_envs:mixed", *slow("brax/hopper", "craftax-classic")])
+@pytest.mark.parametrize("env_id", ["toy_envs:mixed", "brax/hopper", "craftax-classic"])
+@pytest.mark.slow
 def test_a_lone_copy_trains(one_script, env_id):
     output = alone(one_script, f"--env-id {env_id} --fused-step auto --run-dir run")
     assert "The fused step needs nnx-rl's packages" in output and len(rows("run")) == 4

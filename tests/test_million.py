@@ -21,6 +21,7 @@ def direction(step):
 
 
 @pytest.mark.parametrize("flipped", [False, True])
+@pytest.mark.slow
 def test_a_turned_or_mirrored_world_gets_the_same_policy_turned_or_mirrored(trxl, flipped):
     agent = jitter(trxl.Agent(*tiny(trxl, VIEW), nnx.Rngs(0)))
     random = np.random.default_rng(0)
@@ -59,6 +60,7 @@ def test_craftax_has_the_map_the_moves_and_the_facing_that_it_states(trxl, env_i
         assert (near == ground[row - 3 : row + 4, column - 3 : column + 4]).all()
 
 
+@pytest.mark.slow
 def test_the_upper_clip_has_its_worked_value(trxl):
     args, env = tiny(trxl, "--env-id toy_envs:masked --no-norm-adv --clip-coef-up 0.5")
     state = initial_state(trxl, args, env)

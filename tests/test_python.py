@@ -56,6 +56,7 @@ def test_numpy_numbers_and_paths_are_arguments_too(one_script):
     assert one_script.train(args)["updates"] == 4 and one_script.saved_args("run").seed == 3
 
 
+@pytest.mark.slow
 def test_an_exception_in_the_callback_saves_the_run_and_passes_through(one_script):
     args = one_script.parse_args(tiny_flags(one_script, "--run-dir run", updates=16))
     with pytest.raises(ZeroDivisionError):
@@ -164,7 +165,8 @@ def test_each_row_of_a_batch_acts_as_a_policy_of_its_own(name):
     assert act(obs[0, :1], True).shape == (1, 2) and act(obs[0, 0], True).shape == (2,)
 
 
-@pytest.mark.parametrize("env_id", ["Blackjack-v1", *slow("Pendulum-v1")])
+@pytest.mark.parametrize("env_id", ["Blackjack-v1", "Pendulum-v1"])
+@pytest.mark.slow
 def test_a_loaded_policy_drives_a_gymnasium_vector(one_gradient_script, env_id):
     train(one_gradient_script, "run", f"--env-id gymnasium/{env_id}", updates=1)
     envs = gymnasium.make_vec(env_id, 3, "sync", {"autoreset_mode": "SameStep"})

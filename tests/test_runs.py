@@ -349,6 +349,7 @@ def test_a_fault_in_evaluation_is_named(one_script, name, options, message):
         one_script.evaluate(one_script.make_env(f"toy_envs:{name}", options), policy, 2, 0, False)
 
 
+@pytest.mark.slow
 def test_es_ends_with_a_message_if_an_episode_never_does(es, capsys):
     assert "200,000 steps" in failure(es, capsys, tiny_flags(es, "--env-id toy_envs:endless --pop-size 4"), 1)
 
@@ -424,6 +425,7 @@ def test_a_log_that_cannot_be_read_is_set_aside(one_script, copies):
     assert [path.read_bytes() for path in Path("part").glob("damaged-metrics-*")] == [content]
 
 
+@pytest.mark.slow
 def test_a_budget_can_shrink_to_the_steps_that_are_done(one_script, copies):
     train(one_script, "part", "--stop-after-updates 4", updates=1000)
     assert train(one_script, "part")["updates"] == 4 and Path("part/result.json").exists()

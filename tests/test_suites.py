@@ -40,6 +40,7 @@ def test_a_time_limit_is_not_a_termination(one_script, env_id, option):
     assert not outcome.done[:, :3].any() and outcome.done[:, 3].all() and not outcome.terminated.any()
 
 
+@pytest.mark.slow
 def test_legal_play_in_2048_is_never_punished(one_script):
     state, action, outcome = play(one_script.make_env("pgx/2048"), 60)
     assert not state.legal_action_mask.all() and (outcome.reward >= 0).all()  # an illegal move would cost 1

@@ -51,6 +51,7 @@ def test_a_sweep_resumes_and_takes_more_seeds_and_a_longer_budget(one_script, ca
     assert rows("sweep/seed-5") != rows("sweep/seed-6")
 
 
+@pytest.mark.slow
 def test_a_seed_that_meets_many_nans_fails_alone(one_gradient_script, capsys):
     flags = "--env-id toy_envs:clock --env-kwargs nan_at 2 nan_above 0.86 --run-dir sweep --seeds 8"
     for _ in range(2):
@@ -62,6 +63,7 @@ def test_a_seed_that_meets_many_nans_fails_alone(one_gradient_script, capsys):
     assert all("in the reward" in (path / "failure.txt").read_text() for path in failed)
 
 
+@pytest.mark.slow
 def test_a_grid_trains_every_combination_and_sums_them_up(one_script, capsys):
     run(one_script, "--run-dir grid --seeds 2 --grid learning-rate=0,1e-2 --grid norm_obs=false")
     output = capsys.readouterr().out
@@ -106,6 +108,7 @@ def test_a_grid_over_env_kwargs_adds_to_those_that_are_given(monkeypatch):
     assert seen == [{"offset": 1, "die_at": 2}]
 
 
+@pytest.mark.slow
 def test_no_initialiser_runs_under_vmap(one_script, monkeypatch):
     """There, the QR of an orthogonal one can hang on two cores."""
     batched, init = [], one_script.init

@@ -114,6 +114,7 @@ def test_the_ppo_loss_has_its_worked_value(ppo):
     assert metrics["losses/clipfrac"] == 1 and metrics["losses/approx_kl"] == pytest.approx(0.25)
 
 
+@pytest.mark.slow
 def test_target_kl_drops_the_remaining_epochs(ppo):
     args, env = tiny(ppo, "--update-epochs 3 --target-kl 0")
     state, _ = jax.jit(partial(ppo.update, args, env))(initial_state(ppo, args, env))
