@@ -37,7 +37,6 @@ import signal
 import sys
 import threading
 import time
-import uuid
 import zlib
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -59,8 +58,7 @@ import tyro
 from flax import nnx
 from jax import Array
 from jax.experimental import multihost_utils
-from tensorboardX import SummaryWriter
-from tensorboardX.summary import Summary, make_histogram
+from tensorboardX import SummaryWriter, summary
 from tqdm import tqdm
 
 __all__ = ["Args", "init", "load_policy", "make_env", "preset", "train", "update"]
@@ -96,6 +94,7 @@ class Args:
     # Network
     network: str = "mlp"  # mlp, gru, lstm or snn
     hidden_size: Size = 32  # units or neurons
+    policy_obs_key: str | None = None  # the entry of a dict that it sees; None is all but privileged_state
     norm_obs: bool = True  # normalise observations by running statistics
     action_repeat: Size = 1  # environment steps for each step of the network
     warmup_steps: Count = 0  # steps that let the network's state settle before the episode that counts
@@ -158,6 +157,8 @@ def check(args: Args, env: Env) -> None:
     require_multiple(args, "eval_size", 2, "a pair")
     require_multiple(args, "pop_size", 2 * jax.device_count(), "a pair for each device")
     require(not env.abilities.on_host, f"{env.id} steps on the host, and ES needs an environment written in JAX")
+    keys = ", ".join(env.entries) or "none"
+    require(seen_by(args, env), f"--policy-obs-key {args.policy_obs_key} finds no observation. Its keys are: {keys}")
 
 
 # ---- Networks ----
@@ -286,9 +287,17 @@ class Memory(NamedTuple):
     outputs: Array  # held for `action_repeat` steps
 
 
+def seen_by(args: Args, env: Env) -> tuple[range, ...]:
+    """Where the network's inputs are in the flat observation."""
+    named = [part for name, part in env.entries.items() if f"{name}/".startswith(f"{args.policy_obs_key}/")]
+    parts = env.parts.values() if args.policy_obs_key is None else named
+    return tuple(range(start, start + math.prod(shape)) for start, shape in parts)
+
+
 class Agent(nnx.Module):
     def __init__(self, args: Args, env: Env, rngs: nnx.Rngs):
-        self.network = NETWORKS[args.network](env.obs_size, args.hidden_size, env.num_outputs, rngs)
+        self.seen = seen_by(args, env)
+        self.network = NETWORKS[args.network](sum(map(len, self.seen)), args.hidden_size, env.num_outputs, rngs)
         self.branches = env.branches
         self.num_outputs = env.num_outputs
         self.repeat = args.action_repeat
@@ -318,7 +327,8 @@ class Policy(NamedTuple):
     def step(self, memory: Memory, timestep: TimeStep) -> Decision:
         """One member's."""
         obs = normalize(self.obs_stats, timestep.obs)
-        state, outputs, metrics = self.agent.network(memory.state, obs)
+        inputs = jnp.concatenate([obs[span.start : span.stop] for span in self.agent.seen])
+        state, outputs, metrics = self.agent.network(memory.state, inputs)
         memory = optax.tree.where(timestep.age % self.agent.repeat == 0, Memory(state, outputs), memory)
         return Decision(memory, self.agent.action(memory.outputs, obs), metrics)
 
@@ -585,6 +595,7 @@ class Outcome(NamedTuple):
     terminated: Array
     done: Array
     final: Any = None  # the TimeStep that the action led to, before any reset
+    extras: Any = None  # what else the step reports, by the names of the metrics
 
 
 @jax.tree_util.register_static
@@ -669,7 +680,7 @@ def episode_metrics(env: Env, episodes: Stats, where: Array | bool = True) -> Me
 
 # ---- Environments (repeated) ----
 
-REVISION = 3  # of how environments are read. A run keeps the one that it began with
+REVISION = 4  # of how environments are read. A run keeps the one that it began with
 NEEDS_PACKAGES = "needs nnx-rl's packages, which `pip install .` installs in a clone"
 ALIASES = {"craftax": "Craftax-Symbolic-v1", "craftax-classic": "Craftax-Classic-Symbolic-v1"}
 
@@ -717,7 +728,7 @@ def decode(space: Any, action: Array) -> Array:  # which is always inside the sp
 class Env:
     """A gymnax environment as pure functions of flat vectors. It never resets by itself."""
 
-    def __init__(self, env_id: str, env: Any, params: Any):
+    def __init__(self, env_id: str, env: Any, params: Any, revision: int = REVISION):
         self.id = env_id
         self.fused = False
         self.source = env, params
@@ -727,6 +738,7 @@ class Env:
         self.step = jax.jit(exact(self.raw_step))
         self.obs_types, self.state_types = jax.eval_shape(self.raw_reset, jax.random.key(0), None)
         self.read_spaces(env.observation_space(params), env.action_space(params))
+        self.parts = {name: x for name, x in self.entries.items() if revision < 4 or "privileged_state" not in name}
         for _ in range(32):  # an integer 0 from a reset may take some steps to become a float
             _, state, *_, extras = jax.eval_shape(self.step, jax.random.key(0), self.state_types, self.no_action, None)
             self.state_types = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), state)
@@ -737,7 +749,7 @@ class Env:
         self.obs_space = dict(sorted(getattr(obs_space, "spaces", {"": obs_space}).items()))
         entries = [jax.eval_shape(partial(encode, name, x), self.obs_types) for name, x in self.obs_space.items()]
         *starts, self.obs_size = itertools.accumulate((x.size for x in entries), initial=0)
-        self.parts = {name: Part(starts[i], entries[i].shape) for i, name in enumerate(self.obs_space)}
+        self.entries = {name: Part(starts[i], entries[i].shape) for i, name in enumerate(self.obs_space)}
         self.pixels = [x.dtype == jnp.uint8 for x in entries]
 
         self.action_space = tuple(getattr(action_space, "spaces", ())) or action_space
@@ -748,7 +760,7 @@ class Env:
         self.num_outputs = len(self.choices) * max(self.choices) if self.choices else len(self.bounded)
         self.no_action = np.zeros(len(self.choices or self.bounded), "int32" if self.choices else "float32")
 
-        masks = [part for name, part in self.parts.items() if name.split("/")[0] == "action_mask"]
+        masks = [part for name, part in self.entries.items() if name.split("/")[0] == "action_mask"]
         size = sum(math.prod(part.shape) for part in masks if self.choices)
         require(size in (0, sum(self.choices)), f"the action_mask must have {sum(self.choices)} values")
         self.mask = Part(masks[0].start, (size,)) if size else None
@@ -769,7 +781,7 @@ class Env:
             bits, rest = jnp.split(obs, [(self.abilities.binary_observations - 1) // 8 * 8])
             rest = jnp.where(((bits == 0) | (bits == 1)).all(), rest, jnp.nan)
             return [jnp.packbits(bits > 0).view(jnp.int8), rest]
-        entries = jnp.split(obs, [part.start for part in self.parts.values()][1:])
+        entries = jnp.split(obs, [part.start for part in self.entries.values()][1:])
         return [jnp.uint8(jnp.round(255 * x)) if self.pixels[i] else x for i, x in enumerate(entries)]
 
     def varied(self, params: dict[str, Array] | None) -> Any:
@@ -809,7 +821,7 @@ class Env:
         obs, state, reward, terminated, done, extras = self.step(key, envs.state, action, envs.params)
         episode_return = envs.episode_return + reward
         stored, broken = self.store(obs, episode_return)
-        outcome = Outcome(jnp.where(broken, 0, reward), terminated | broken, done | broken)
+        outcome = Outcome(jnp.where(broken, 0, reward), terminated | broken, done | broken, extras=extras)
         timestep = TimeStep(stored, envs.timestep.age + 1, action, outcome.reward)
 
         figures = jnp.hstack([episode_return, timestep.age, *extras.values()])
@@ -924,7 +936,7 @@ def make_env(env_id: str, env_kwargs: dict | None = None, revision: int = REVISI
         if env_id.endswith("-MinAtar"):
             env.binary_observations = math.prod(env.obs_shape)
         is_craftax = hasattr(env, "static_env_params") and hasattr(params, "day_length")
-        return Env(env_id, Craftax(env, params) if is_craftax else env, params)
+        return Env(env_id, Craftax(env, params) if is_craftax else env, params, revision)
 
 
 # ---- Evaluation and messages (repeated) ----
@@ -965,7 +977,7 @@ def open_run(run_dir: str | Path, name: str = "latest") -> tuple[Args, Env, Poli
 
 def load_policy(run_dir: str | Path, greedy: bool = True, seed: int = 0) -> Callable:
     """A run's policy as `act(obs, first=False, reward=None)`, for one observation or a batch."""
-    _, env, policy = open_run(run_dir)
+    args, env, policy = open_run(run_dir)
     keys: Any = np.zeros(0)
     last = None
 
@@ -986,9 +998,7 @@ def load_policy(run_dir: str | Path, greedy: bool = True, seed: int = 0) -> Call
         batched = jax.tree.leaves(obs)[0].ndim > jax.tree.leaves(env.obs_types)[0].ndim
         obs = obs if batched else jax.tree.map(lambda x: x[None], obs)
         rows = len(jax.tree.leaves(obs)[0])
-        require({np.size(first), np.size(reward)} <= {1, rows}, f"`first` and `reward` need {rows} values, or one")
         if rows != len(keys):
-            require(last is None or np.all(first), f"the batch had {len(keys)} rows, so {rows} need first=True")
             keys = jax.vmap(jax.random.key)(seed + np.arange(rows))
             last = None
         first = np.full(rows, first, bool) if last is None or np.any(first) else None
@@ -997,7 +1007,7 @@ def load_policy(run_dir: str | Path, greedy: bool = True, seed: int = 0) -> Call
         last = now
         return jax.tree.map(lambda x: np.asarray(x)[() if batched else 0], action)
 
-    return getattr(env.source[0], "in_own_formats", lambda act: act)(act)
+    return import_module("nnx_rl.acting").adapted(act, args, env) if find_spec("nnx_rl") else act
 
 
 class UsageError(ValueError):
@@ -1184,7 +1194,7 @@ class Run:
     def begin(self) -> None:
         """Describe the run, and drop whatever is newer than the state that it goes on from."""
         args = asdict(self.args)
-        self.config.setdefault("run_id", uuid.uuid4().hex)
+        self.config.setdefault("run_id", os.urandom(16).hex())
         self.config |= {"format_version": FORMAT_VERSION, "args": args, "fused": self.env.fused}
         self.config |= {"checksum": zlib.crc32(json.dumps(args).encode()), "compute_dtype": args["compute_dtype"]}
         write_file(self.dir / "config.json", json.dumps(self.config, indent=2).encode())
@@ -1297,9 +1307,9 @@ class Run:
 
     def show(self, row: Metrics) -> None:
         arrays = {name: x[np.isfinite(x)] for name, x in row.items() if np.ndim(x)}
-        values = [Summary.Value(tag=name, simple_value=x) for name, x in row.items() if name not in arrays]
-        values += [Summary.Value(tag=name, histo=make_histogram(x, 64)) for name, x in arrays.items()]
-        self.board.file_writer.add_summary(Summary(value=values), row["global_step"])  # in one event
+        values = [summary.Summary.Value(tag=name, simple_value=x) for name, x in row.items() if name not in arrays]
+        values += [summary.Summary.Value(tag=name, histo=summary.make_histogram(x, 64)) for name, x in arrays.items()]
+        self.board.file_writer.add_summary(summary.Summary(value=values), row["global_step"])  # in one event
         self.track(lambda wandb: self.wandb.log(row | jax.tree.map(wandb.Histogram, arrays), row["global_step"]))
         if "charts/episodic_return" in row:
             self.bar.set_postfix_str(f"return={row['charts/episodic_return']:.3g}, SPS={row['charts/SPS']:,.0f}", False)
@@ -1337,7 +1347,7 @@ def set_up(args: Args) -> tuple[Args, Env]:
         jax.config.update("jax_compilation_cache_dir", f"{caches}/nnx-rl")
 
     name = re.sub(r"[^\w.-]+", "-", f"{args.env_id}__{args.exp_name}").encode()[:150].decode(errors="ignore")
-    stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:6]}"
+    stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}"
     path = Path(args.run_dir or f"runs/{name}__{args.seed}__{stamp}").expanduser().resolve()
     occupied = path.is_file() or (any(path.glob("[!.]*")) and not (path / "config.json").exists())
     require(not occupied, f"--run-dir {path} holds other files and no run")

@@ -37,7 +37,6 @@ import signal
 import sys
 import threading
 import time
-import uuid
 import zlib
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -60,8 +59,7 @@ import tyro
 from flax import nnx
 from jax import Array
 from jax.experimental import multihost_utils
-from tensorboardX import SummaryWriter
-from tensorboardX.summary import Summary, make_histogram
+from tensorboardX import SummaryWriter, summary
 from tqdm import tqdm
 
 __all__ = ["Args", "init", "load_policy", "make_env", "preset", "train", "update"]
@@ -87,6 +85,7 @@ class Args:
     preset: str | None = None  # take the preset of this id, as for a factory that wraps brax/ant
     seed: Annotated[int, 0, 2**32 - 1] = 1  # seeds the weights, the environments and the actions
     total_timesteps: Steps = 500_000  # the budget, in environment steps
+    recipe: Literal["playground"] | None = None  # named flags on top of the preset: MuJoCo Playground's own
 
     # Rollouts
     num_envs: Size = 4  # parallel environments, over all devices
@@ -96,6 +95,10 @@ class Args:
     bootstrap_timeouts: bool = True  # at a time limit, bootstrap from the final observation
     norm_obs: bool = False  # normalise observations by running statistics
     norm_reward: bool = False  # scale rewards by the running spread of the discounted return
+
+    # A curriculum, for an environment that reports the terms of its reward as reward/NAME
+    main_terms: tuple[str, ...] = ()  # learn from the sum of the terms, and at first from these alone
+    curriculum_steps: tuple[Weight, Weight] = (1e6, 3e6)  # the other terms' weight rises from 0 to 1 between these
 
     # Learning
     num_minibatches: Size = 4  # minibatches per epoch, shuffled over all steps
@@ -113,6 +116,11 @@ class Args:
     # Network
     hidden_size: Size = 64  # width of the actor's and the critic's hidden layers
     num_layers: Size = 2  # hidden layers in each
+    actor_sizes: tuple[Size, ...] | None = None  # the actor's hidden layers instead, as in: 512 256 128
+    critic_sizes: tuple[Size, ...] | None = None  # the critic's
+    policy_obs_key: str | None = None  # the entry of a dict that the actor sees; None is all but privileged_state
+    value_obs_key: str | None = None  # the entry that the critic sees; None is all
+    init_std: Positive = 1.0  # the deviation of continuous actions at the start
     activation: Literal["relu", "tanh", "gelu", "silu"] = "tanh"  # of the hidden layers
     cnn: bool = True  # put a CNN on image observations, instead of flattening them
 
@@ -142,6 +150,8 @@ class Args:
 
 
 CONTROL = "--num-envs 2048 --num-steps 10 --num-minibatches 32 --norm-obs --norm-reward"
+ROBOT = """--num-envs 512 --num-steps 16 --num-minibatches 8 --gamma 0.97 --gae-lambda 0.8 --no-clip-vloss
+    --ent-coef 0.005 --max-grad-norm 1 --hidden-size 128 --activation silu --eval-greedy"""
 MUJOCO = """--total-timesteps 1e6 --num-envs 8 --num-steps 256 --num-minibatches 32 --update-epochs 10
     --learning-rate 3e-4 --ent-coef 0 --norm-obs --norm-reward"""
 ATARI = """--total-timesteps 1e7 --num-envs 8 --learning-rate 2.5e-4 --clip-coef 0.1 --norm-reward
@@ -153,6 +163,8 @@ PRESETS = {  # every row that matches --env-id applies, in this order
     "Asterix-MinAtar": "--learning-rate 2e-3 --gae-lambda 0.8 --hidden-size 128",
     "brax/*": f"{CONTROL} --total-timesteps 5e7 --learning-rate 3e-4 --ent-coef 0",
     "playground/*": f"{CONTROL} --total-timesteps 5e7 --ent-coef 0",
+    "playground/G*1Joystick*": f"{ROBOT} --value-obs-key privileged_state",
+    "playground/Go1Joystick*": "--total-timesteps 1e7 --main-terms tracking_lin_vel tracking_ang_vel termination",
     **{f"{robot}-v?": MUJOCO for robot in ("Ant", "HalfCheetah", "Hopper", "Humanoid", "Walker2d")},
     "LunarLander-v?": """--total-timesteps 1e6 --num-envs 16 --num-steps 256 --num-minibatches 32 --gamma 0.999
         --gae-lambda 0.98 --norm-obs --norm-reward""",
@@ -170,11 +182,19 @@ PRESETS = {  # every row that matches --env-id applies, in this order
         --hidden-size 512 --num-layers 3 --compute-dtype auto""",
 }
 OWN = "--activation relu --norm-reward --no-norm-adv"  # for a module:factory; docs/environments.md says why
+RECIPES = {
+    None: "",
+    "playground": """--total-timesteps 2e8 --num-envs 8192 --num-steps 20 --num-minibatches 32 --update-epochs 4
+        --learning-rate 3e-4 --no-anneal-lr --gamma 0.97 --gae-lambda 0.95 --clip-coef 0.3 --no-clip-vloss
+        --ent-coef 0.01 --max-grad-norm 1 --norm-obs --no-norm-reward --activation silu --init-std 0.7
+        --actor-sizes 512 256 128 --critic-sizes 512 256 128 --main-terms""",
+}
 
 
-def preset(env_id: str) -> Args:
+def preset(env_id: str, recipe: Literal["playground"] | None = None) -> Args:
     """The tuned arguments for an environment."""
-    return with_flags(Args(env_id=env_id), OWN if ":" in env_id else tuned_flags(env_id))
+    tuned = OWN if ":" in env_id else tuned_flags(env_id)
+    return with_flags(Args(env_id=env_id, recipe=recipe), f"{tuned} {RECIPES[recipe]}")
 
 
 def num_updates(args: Args) -> int:
@@ -189,6 +209,12 @@ def check(args: Args, env: Env) -> None:
     require(args.total_timesteps >= batch_size, f"--total-timesteps must be at least {batch_size}, one rollout")
     require_multiple(args, "num_envs", shares, "what lets each device cut its steps into --num-minibatches")
     require(batch_size > args.num_minibatches or not args.norm_adv, "minibatches of one step need --no-norm-adv")
+    require(parts_of(args, env, "policy_obs_key"), "the observation has only privileged_state")
+    parts_of(args, env, "value_obs_key")
+    terms = reward_terms(env)
+    for name in args.main_terms:
+        require(name in terms, f"--main-terms {name} is not reported. The terms are: {', '.join(terms) or 'none'}")
+    require(args.curriculum_steps[0] < args.curriculum_steps[1], "--curriculum-steps must start before it ends")
 
 
 # ---- Features and heads (repeated) ----
@@ -236,6 +262,15 @@ class Features(nnx.Module):
         return jnp.concatenate(features, axis=-1)
 
 
+def parts_of(args: Args, env: Env, option: str) -> list[Part]:
+    """The entry that policy_obs_key or value_obs_key names. None is all, but only a critic gets `privileged_state`."""
+    if (key := getattr(args, option)) is None:
+        return list((env.entries if option == "value_obs_key" else env.parts).values())
+    parts = [part for name, part in env.entries.items() if f"{name}/".startswith(f"{key}/")]
+    require(parts, f"{flag(option)} {key} is not in the observation. Its keys are: {', '.join(env.entries) or 'none'}")
+    return parts
+
+
 def mlp(args: Args, sizes: list[int], gain: float, rngs: nnx.Rngs) -> nnx.Sequential:
     """Layers of these sizes, from input to output. The last has the given gain and computes in float32."""
     orthogonal = nnx.initializers.orthogonal
@@ -264,14 +299,14 @@ class Agent(nnx.Module):
     """An actor and a critic that share nothing."""
 
     def __init__(self, args: Args, env: Env, rngs: nnx.Rngs):
-        def network(outputs: int, gain: float) -> nnx.Sequential:
-            features = Features(args, list(env.parts.values()), rngs)
-            sizes = [features.size, *[args.hidden_size] * args.num_layers, outputs]
+        def network(option: str, hidden: tuple[int, ...] | None, outputs: int, gain: float) -> nnx.Sequential:
+            features = Features(args, parts_of(args, env, option), rngs)
+            sizes = [features.size, *(hidden or [args.hidden_size] * args.num_layers), outputs]
             return nnx.Sequential(features, mlp(args, sizes, gain, rngs))
 
-        self.actor = network(env.num_outputs, gain=0.01)
-        self.critic = network(1, gain=1.0)
-        self.log_std = None if env.choices else nnx.Param(jnp.zeros(env.num_outputs))
+        self.actor = network("policy_obs_key", args.actor_sizes, env.num_outputs, gain=0.01)
+        self.critic = network("value_obs_key", args.critic_sizes, 1, gain=1.0)
+        self.log_std = None if env.choices else nnx.Param(jnp.log(jnp.full(env.num_outputs, args.init_std, float)))
         self.branches = env.branches
 
     def distribution(self, obs: Array) -> distrax.Distribution:
@@ -326,6 +361,23 @@ class Transition(NamedTuple):
 class Batch(NamedTuple):
     steps: Transition
     advantage: Array
+
+
+def reward_terms(env: Env) -> dict[str, str]:
+    """For each term of the reward, its name among a step's extras."""
+    return {found[2]: name for name in env.extras if (found := re.fullmatch("(metrics/)?reward/(.*)", name))}
+
+
+def curriculum_reward(args: Args, env: Env, outcome: Outcome, updates: Array) -> Array:
+    """The reward to learn from. Penalties on a robot's style teach it to stand still, so they come in late."""
+    if not args.main_terms:
+        return outcome.reward
+    steps = updates * float(args.num_envs * args.num_steps)
+    weight = jnp.interp(steps, jnp.array(args.curriculum_steps, float), jnp.array([0.0, 1.0]))
+    terms = [
+        outcome.extras[name] * (1 if term in args.main_terms else weight) for term, name in reward_terms(env).items()
+    ]
+    return jnp.nan_to_num(sum(terms), posinf=0, neginf=0)  # as the reward of a step that a NaN has ended is 0
 
 
 def gae(
@@ -460,7 +512,7 @@ def rollout(args: Args, env: Env, state: TrainState, key: Array) -> Rollout:
             action=decision.action,
             log_prob=decision.log_prob,
             value=zeros,
-            reward=outcome.reward,
+            reward=curriculum_reward(args, env, outcome, state.updates),
             terminated=terminated,
             done=outcome.done,
         )
@@ -628,6 +680,7 @@ class Outcome(NamedTuple):
     terminated: Array
     done: Array
     final: Any = None  # the TimeStep that the action led to, before any reset
+    extras: Any = None  # what else the step reports, by the names of the metrics
 
 
 @jax.tree_util.register_static
@@ -712,7 +765,7 @@ def episode_metrics(env: Env, episodes: Stats, where: Array | bool = True) -> Me
 
 # ---- Environments (repeated) ----
 
-REVISION = 3  # of how environments are read. A run keeps the one that it began with
+REVISION = 4  # of how environments are read. A run keeps the one that it began with
 NEEDS_PACKAGES = "needs nnx-rl's packages, which `pip install .` installs in a clone"
 ALIASES = {"craftax": "Craftax-Symbolic-v1", "craftax-classic": "Craftax-Classic-Symbolic-v1"}
 
@@ -760,7 +813,7 @@ def decode(space: Any, action: Array) -> Array:  # which is always inside the sp
 class Env:
     """A gymnax environment as pure functions of flat vectors. It never resets by itself."""
 
-    def __init__(self, env_id: str, env: Any, params: Any):
+    def __init__(self, env_id: str, env: Any, params: Any, revision: int = REVISION):
         self.id = env_id
         self.fused = False
         self.source = env, params
@@ -770,6 +823,7 @@ class Env:
         self.step = jax.jit(exact(self.raw_step))
         self.obs_types, self.state_types = jax.eval_shape(self.raw_reset, jax.random.key(0), None)
         self.read_spaces(env.observation_space(params), env.action_space(params))
+        self.parts = {name: x for name, x in self.entries.items() if revision < 4 or "privileged_state" not in name}
         for _ in range(32):  # an integer 0 from a reset may take some steps to become a float
             _, state, *_, extras = jax.eval_shape(self.step, jax.random.key(0), self.state_types, self.no_action, None)
             self.state_types = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), state)
@@ -780,7 +834,7 @@ class Env:
         self.obs_space = dict(sorted(getattr(obs_space, "spaces", {"": obs_space}).items()))
         entries = [jax.eval_shape(partial(encode, name, x), self.obs_types) for name, x in self.obs_space.items()]
         *starts, self.obs_size = itertools.accumulate((x.size for x in entries), initial=0)
-        self.parts = {name: Part(starts[i], entries[i].shape) for i, name in enumerate(self.obs_space)}
+        self.entries = {name: Part(starts[i], entries[i].shape) for i, name in enumerate(self.obs_space)}
         self.pixels = [x.dtype == jnp.uint8 for x in entries]
 
         self.action_space = tuple(getattr(action_space, "spaces", ())) or action_space
@@ -791,7 +845,7 @@ class Env:
         self.num_outputs = len(self.choices) * max(self.choices) if self.choices else len(self.bounded)
         self.no_action = np.zeros(len(self.choices or self.bounded), "int32" if self.choices else "float32")
 
-        masks = [part for name, part in self.parts.items() if name.split("/")[0] == "action_mask"]
+        masks = [part for name, part in self.entries.items() if name.split("/")[0] == "action_mask"]
         size = sum(math.prod(part.shape) for part in masks if self.choices)
         require(size in (0, sum(self.choices)), f"the action_mask must have {sum(self.choices)} values")
         self.mask = Part(masks[0].start, (size,)) if size else None
@@ -812,7 +866,7 @@ class Env:
             bits, rest = jnp.split(obs, [(self.abilities.binary_observations - 1) // 8 * 8])
             rest = jnp.where(((bits == 0) | (bits == 1)).all(), rest, jnp.nan)
             return [jnp.packbits(bits > 0).view(jnp.int8), rest]
-        entries = jnp.split(obs, [part.start for part in self.parts.values()][1:])
+        entries = jnp.split(obs, [part.start for part in self.entries.values()][1:])
         return [jnp.uint8(jnp.round(255 * x)) if self.pixels[i] else x for i, x in enumerate(entries)]
 
     def varied(self, params: dict[str, Array] | None) -> Any:
@@ -852,7 +906,7 @@ class Env:
         obs, state, reward, terminated, done, extras = self.step(key, envs.state, action, envs.params)
         episode_return = envs.episode_return + reward
         stored, broken = self.store(obs, episode_return)
-        outcome = Outcome(jnp.where(broken, 0, reward), terminated | broken, done | broken)
+        outcome = Outcome(jnp.where(broken, 0, reward), terminated | broken, done | broken, extras=extras)
         timestep = TimeStep(stored, envs.timestep.age + 1, action, outcome.reward)
 
         figures = jnp.hstack([episode_return, timestep.age, *extras.values()])
@@ -967,7 +1021,7 @@ def make_env(env_id: str, env_kwargs: dict | None = None, revision: int = REVISI
         if env_id.endswith("-MinAtar"):
             env.binary_observations = math.prod(env.obs_shape)
         is_craftax = hasattr(env, "static_env_params") and hasattr(params, "day_length")
-        return Env(env_id, Craftax(env, params) if is_craftax else env, params)
+        return Env(env_id, Craftax(env, params) if is_craftax else env, params, revision)
 
 
 # ---- Evaluation and messages (repeated) ----
@@ -1008,7 +1062,7 @@ def open_run(run_dir: str | Path, name: str = "latest") -> tuple[Args, Env, Poli
 
 def load_policy(run_dir: str | Path, greedy: bool = True, seed: int = 0) -> Callable:
     """A run's policy as `act(obs, first=False, reward=None)`, for one observation or a batch."""
-    _, env, policy = open_run(run_dir)
+    args, env, policy = open_run(run_dir)
     keys: Any = np.zeros(0)
     last = None
 
@@ -1029,9 +1083,7 @@ def load_policy(run_dir: str | Path, greedy: bool = True, seed: int = 0) -> Call
         batched = jax.tree.leaves(obs)[0].ndim > jax.tree.leaves(env.obs_types)[0].ndim
         obs = obs if batched else jax.tree.map(lambda x: x[None], obs)
         rows = len(jax.tree.leaves(obs)[0])
-        require({np.size(first), np.size(reward)} <= {1, rows}, f"`first` and `reward` need {rows} values, or one")
         if rows != len(keys):
-            require(last is None or np.all(first), f"the batch had {len(keys)} rows, so {rows} need first=True")
             keys = jax.vmap(jax.random.key)(seed + np.arange(rows))
             last = None
         first = np.full(rows, first, bool) if last is None or np.any(first) else None
@@ -1040,7 +1092,7 @@ def load_policy(run_dir: str | Path, greedy: bool = True, seed: int = 0) -> Call
         last = now
         return jax.tree.map(lambda x: np.asarray(x)[() if batched else 0], action)
 
-    return getattr(env.source[0], "in_own_formats", lambda act: act)(act)
+    return import_module("nnx_rl.acting").adapted(act, args, env) if find_spec("nnx_rl") else act
 
 
 class UsageError(ValueError):
@@ -1227,7 +1279,7 @@ class Run:
     def begin(self) -> None:
         """Describe the run, and drop whatever is newer than the state that it goes on from."""
         args = asdict(self.args)
-        self.config.setdefault("run_id", uuid.uuid4().hex)
+        self.config.setdefault("run_id", os.urandom(16).hex())
         self.config |= {"format_version": FORMAT_VERSION, "args": args, "fused": self.env.fused}
         self.config |= {"checksum": zlib.crc32(json.dumps(args).encode()), "compute_dtype": args["compute_dtype"]}
         write_file(self.dir / "config.json", json.dumps(self.config, indent=2).encode())
@@ -1340,9 +1392,9 @@ class Run:
 
     def show(self, row: Metrics) -> None:
         arrays = {name: x[np.isfinite(x)] for name, x in row.items() if np.ndim(x)}
-        values = [Summary.Value(tag=name, simple_value=x) for name, x in row.items() if name not in arrays]
-        values += [Summary.Value(tag=name, histo=make_histogram(x, 64)) for name, x in arrays.items()]
-        self.board.file_writer.add_summary(Summary(value=values), row["global_step"])  # in one event
+        values = [summary.Summary.Value(tag=name, simple_value=x) for name, x in row.items() if name not in arrays]
+        values += [summary.Summary.Value(tag=name, histo=summary.make_histogram(x, 64)) for name, x in arrays.items()]
+        self.board.file_writer.add_summary(summary.Summary(value=values), row["global_step"])  # in one event
         self.track(lambda wandb: self.wandb.log(row | jax.tree.map(wandb.Histogram, arrays), row["global_step"]))
         if "charts/episodic_return" in row:
             self.bar.set_postfix_str(f"return={row['charts/episodic_return']:.3g}, SPS={row['charts/SPS']:,.0f}", False)
@@ -1380,7 +1432,7 @@ def set_up(args: Args) -> tuple[Args, Env]:
         jax.config.update("jax_compilation_cache_dir", f"{caches}/nnx-rl")
 
     name = re.sub(r"[^\w.-]+", "-", f"{args.env_id}__{args.exp_name}").encode()[:150].decode(errors="ignore")
-    stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:6]}"
+    stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}"
     path = Path(args.run_dir or f"runs/{name}__{args.seed}__{stamp}").expanduser().resolve()
     occupied = path.is_file() or (any(path.glob("[!.]*")) and not (path / "config.json").exists())
     require(not occupied, f"--run-dir {path} holds other files and no run")

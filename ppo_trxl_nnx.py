@@ -37,7 +37,6 @@ import signal
 import sys
 import threading
 import time
-import uuid
 import zlib
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -60,8 +59,7 @@ import tyro
 from flax import nnx
 from jax import Array
 from jax.experimental import multihost_utils
-from tensorboardX import SummaryWriter
-from tensorboardX.summary import Summary, make_histogram
+from tensorboardX import SummaryWriter, summary
 from tqdm import tqdm
 
 __all__ = ["Args", "init", "load_policy", "make_env", "preset", "train", "update"]
@@ -140,6 +138,9 @@ class Args:
     prev_action_reward: bool = False  # also give the memory the previous action and reward
     hidden_size: Size = 64  # width of the actor's and the critic's two hidden layers
     activation: Literal["relu", "tanh", "gelu", "silu"] = "relu"  # of those layers
+    policy_obs_key: str | None = None  # the entry of a dict that the memory sees; None is all but privileged_state
+    value_obs_key: str | None = None  # the entry that the critic sees beside the memory's output; None is all
+    init_std: Positive = 1.0  # the deviation of continuous actions at the start
     head_norm: bool = False  # put a LayerNorm before the actor and the critic
     cnn: bool = True  # put a CNN on image observations, instead of flattening them
 
@@ -229,9 +230,7 @@ def check(args: Args, env: Env) -> None:
     for name, needed in NEEDS.items():
         require(getattr(args, needed) or not getattr(args, name), f"{flag(name)} needs {flag(needed)}")
     require(env.abilities.facing or not args.egocentric, "--egocentric needs an environment that states `facing`")
-    if args.tile_dim:
-        most = (min(find_map(env).shape[:2]) - 1) // 2
-        require(args.tile_radius <= most, f"--tile-radius must be at most {most} on this map")
+    nnx.eval_shape(lambda: Agent(args, env, nnx.Rngs(0)))  # it refuses keys and maps that the observation lacks
     if jax.default_backend() == "cpu" and batch_size * args.trxl_dim > 2**22:
         say("Note: on a CPU an update of this size takes minutes. --recipe million suits one.")
 
@@ -415,6 +414,15 @@ class Features(nnx.Module):
         return jnp.concatenate(features, axis=-1)
 
 
+def parts_of(args: Args, env: Env, option: str) -> list[Part]:
+    """The entry that policy_obs_key or value_obs_key names. None is all, but only a critic gets `privileged_state`."""
+    if (key := getattr(args, option)) is None:
+        return list((env.entries if option == "value_obs_key" else env.parts).values())
+    parts = [part for name, part in env.entries.items() if f"{name}/".startswith(f"{key}/")]
+    require(parts, f"{flag(option)} {key} is not in the observation. Its keys are: {', '.join(env.entries) or 'none'}")
+    return parts
+
+
 def mlp(args: Args, sizes: list[int], gain: float, rngs: nnx.Rngs) -> nnx.Sequential:
     """Layers of these sizes, from input to output. The last has the given gain and computes in float32."""
     orthogonal = nnx.initializers.orthogonal
@@ -443,13 +451,6 @@ TURNS = (-1, 1, 0, 2)  # the quarter turns that bring each direction to the top
 SEEN_AS = np.eye(4)[[[2, 3, 1, 0], [3, 2, 0, 1], [0, 1, 2, 3], [1, 0, 3, 2]]]  # [facing, direction, after that turn]
 
 
-def find_map(env: Env) -> Part:
-    stated = [Part(0, env.abilities.tile_map), *env.parts.values()]
-    maps = [part for part in stated if len(part.shape) == 3]
-    require(maps, "--tile-dim needs a map [height, width, channels] in the observation")
-    return maps[0]
-
-
 def turn(tiles: Array, facing: Array) -> Array:
     """Square maps [N, S, S, C], each with the direction that is one-hot in facing [N, 4] at the top."""
     views = [facing[:, i, None, None, None] * jnp.rot90(tiles, turns, axes=(1, 2)) for i, turns in enumerate(TURNS)]
@@ -459,12 +460,17 @@ def turn(tiles: Array, facing: Array) -> Array:
 class Tiles(nnx.Module):
     """One embedding for every tile of the map, beside one layer for the observation's other values."""
 
-    def __init__(self, args: Args, env: Env, rngs: nnx.Rngs):
-        start, shape = find_map(env)
+    def __init__(self, args: Args, env: Env, parts: list[Part], rngs: nnx.Rngs):
+        maps = [part for part in (Part(0, env.abilities.tile_map), *parts) if len(part.shape) == 3]
+        require(maps, "--tile-dim needs a map [height, width, channels] in the observation")
+        start, shape = maps[0]
+        most = (min(shape[:2]) - 1) // 2
+        require(args.tile_radius <= most, f"--tile-radius must be at most {most} on this map")
         where = start + np.arange(math.prod(shape)).reshape(shape)  # the place of each of the map's values
         self.facing = env.abilities.facing if args.egocentric else None
         taken = np.append(where, self.facing + np.arange(4)) if self.facing else where
-        self.others = tuple(np.delete(np.arange(env.obs_size), taken).tolist())
+        seen = np.concatenate([part.start + np.arange(math.prod(part.shape)) for part in parts])
+        self.others = tuple(np.setdiff1d(seen, taken).tolist())
         if radius := args.tile_radius:
             where = where[shape[0] // 2 - radius :, shape[1] // 2 - radius :][: 2 * radius + 1, : 2 * radius + 1]
         self.rows = tuple((int(row.min()), int(row.max()) + 1) for row in where)
@@ -508,21 +514,23 @@ def turn_moves(outputs: Array, facing: Array, mirrored: Array | bool) -> Array:
 
 
 class Agent(nnx.Module):
-    """Observation -> encoder -> memory -> actor and critic."""
+    """Observation -> encoder -> memory -> actor and critic. What only the critic sees goes past the memory."""
 
     def __init__(self, args: Args, env: Env, rngs: nnx.Rngs):
-        features = Tiles(args, env, rngs) if args.tile_dim else Features(args, list(env.parts.values()), rngs)
+        seen = parts_of(args, env, "policy_obs_key")
+        features = Tiles(args, env, seen, rngs) if args.tile_dim else Features(args, seen, rngs)
         linear = nnx.Linear(features.size, args.trxl_dim, dtype=compute_dtype(args), rngs=rngs)
-        sizes = [args.trxl_dim, args.hidden_size, args.hidden_size]
         self.encoder = nnx.Sequential(features, linear, jnp.float32)
         self.memory = Memory(args, rngs)
-        self.actor = mlp(args, [*sizes, env.num_outputs], 0.01, rngs)
-        self.critic = mlp(args, [*sizes, 1], 1.0, rngs)
+        self.unseen = Features(args, [x for x in parts_of(args, env, "value_obs_key") if x not in seen], rngs)
+        critic_inputs = args.trxl_dim + self.unseen.size
+        self.actor = mlp(args, [args.trxl_dim, args.hidden_size, args.hidden_size, env.num_outputs], 0.01, rngs)
+        self.critic = mlp(args, [critic_inputs, args.hidden_size, args.hidden_size, 1], 1.0, rngs)
         if args.head_norm:
             self.actor = nnx.Sequential(nnx.LayerNorm(args.trxl_dim, rngs=rngs), self.actor)
-            self.critic = nnx.Sequential(nnx.LayerNorm(args.trxl_dim, rngs=rngs), self.critic)
+            self.critic = nnx.Sequential(nnx.LayerNorm(critic_inputs, rngs=rngs), self.critic)
         self.feedback = nnx.Linear(env.num_outputs + 1, args.trxl_dim, rngs=rngs) if args.prev_action_reward else None
-        self.log_std = None if env.choices else nnx.Param(jnp.zeros(env.num_outputs))
+        self.log_std = None if env.choices else nnx.Param(jnp.log(jnp.full(env.num_outputs, args.init_std, float)))
         self.branches = env.branches
         self.facing = env.abilities.facing if args.egocentric else None
 
@@ -546,8 +554,8 @@ class Agent(nnx.Module):
             return distrax.Independent(distrax.Categorical(self.branches.logits(outputs, obs)), 1)
         return distrax.Independent(distrax.Normal(outputs, jnp.exp(self.log_std[...])), 1)
 
-    def value(self, hidden: Array) -> Array:
-        return self.critic(hidden)[..., 0]
+    def value(self, hidden: Array, obs: Array) -> Array:
+        return self.critic(jnp.concatenate([hidden, self.unseen(obs)], -1) if self.unseen.parts else hidden)[..., 0]
 
 
 class Decision(NamedTuple):
@@ -576,7 +584,7 @@ class Policy(NamedTuple):
         cache, record, hidden = self.agent.memory.step(cache, self.agent.embed(obs, timestep), timestep.age)
         distribution = self.agent.distribution(hidden, obs)
         action = distribution.mode() if greedy else distribution.sample(seed=key)
-        return Decision(cache, action, distribution.log_prob(action), self.agent.value(hidden), record)
+        return Decision(cache, action, distribution.log_prob(action), self.agent.value(hidden, obs), record)
 
 
 # ---- PPO ----
@@ -631,7 +639,7 @@ def ppo_loss(
     obs = state.policy.observe(steps.timestep)
     hidden = agent.memory.window(past, agent.embed(obs, steps.timestep, mirrored), steps.timestep.age)
     distribution = agent.distribution(hidden, obs, mirrored)
-    value = agent.value(hidden)
+    value = agent.value(hidden, obs)
     clip_coef = anneal(args, "clip", args.clip_coef, args.final_clip_coef, state.updates)
     clip_coef_up = clip_coef if args.clip_coef_up is None else args.clip_coef_up
     ent_coef = anneal(args, "ent", args.ent_coef, args.final_ent_coef, state.updates)
@@ -940,6 +948,7 @@ class Outcome(NamedTuple):
     terminated: Array
     done: Array
     final: Any = None  # the TimeStep that the action led to, before any reset
+    extras: Any = None  # what else the step reports, by the names of the metrics
 
 
 @jax.tree_util.register_static
@@ -1024,7 +1033,7 @@ def episode_metrics(env: Env, episodes: Stats, where: Array | bool = True) -> Me
 
 # ---- Environments (repeated) ----
 
-REVISION = 3  # of how environments are read. A run keeps the one that it began with
+REVISION = 4  # of how environments are read. A run keeps the one that it began with
 NEEDS_PACKAGES = "needs nnx-rl's packages, which `pip install .` installs in a clone"
 ALIASES = {"craftax": "Craftax-Symbolic-v1", "craftax-classic": "Craftax-Classic-Symbolic-v1"}
 
@@ -1072,7 +1081,7 @@ def decode(space: Any, action: Array) -> Array:  # which is always inside the sp
 class Env:
     """A gymnax environment as pure functions of flat vectors. It never resets by itself."""
 
-    def __init__(self, env_id: str, env: Any, params: Any):
+    def __init__(self, env_id: str, env: Any, params: Any, revision: int = REVISION):
         self.id = env_id
         self.fused = False
         self.source = env, params
@@ -1082,6 +1091,7 @@ class Env:
         self.step = jax.jit(exact(self.raw_step))
         self.obs_types, self.state_types = jax.eval_shape(self.raw_reset, jax.random.key(0), None)
         self.read_spaces(env.observation_space(params), env.action_space(params))
+        self.parts = {name: x for name, x in self.entries.items() if revision < 4 or "privileged_state" not in name}
         for _ in range(32):  # an integer 0 from a reset may take some steps to become a float
             _, state, *_, extras = jax.eval_shape(self.step, jax.random.key(0), self.state_types, self.no_action, None)
             self.state_types = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), state)
@@ -1092,7 +1102,7 @@ class Env:
         self.obs_space = dict(sorted(getattr(obs_space, "spaces", {"": obs_space}).items()))
         entries = [jax.eval_shape(partial(encode, name, x), self.obs_types) for name, x in self.obs_space.items()]
         *starts, self.obs_size = itertools.accumulate((x.size for x in entries), initial=0)
-        self.parts = {name: Part(starts[i], entries[i].shape) for i, name in enumerate(self.obs_space)}
+        self.entries = {name: Part(starts[i], entries[i].shape) for i, name in enumerate(self.obs_space)}
         self.pixels = [x.dtype == jnp.uint8 for x in entries]
 
         self.action_space = tuple(getattr(action_space, "spaces", ())) or action_space
@@ -1103,7 +1113,7 @@ class Env:
         self.num_outputs = len(self.choices) * max(self.choices) if self.choices else len(self.bounded)
         self.no_action = np.zeros(len(self.choices or self.bounded), "int32" if self.choices else "float32")
 
-        masks = [part for name, part in self.parts.items() if name.split("/")[0] == "action_mask"]
+        masks = [part for name, part in self.entries.items() if name.split("/")[0] == "action_mask"]
         size = sum(math.prod(part.shape) for part in masks if self.choices)
         require(size in (0, sum(self.choices)), f"the action_mask must have {sum(self.choices)} values")
         self.mask = Part(masks[0].start, (size,)) if size else None
@@ -1124,7 +1134,7 @@ class Env:
             bits, rest = jnp.split(obs, [(self.abilities.binary_observations - 1) // 8 * 8])
             rest = jnp.where(((bits == 0) | (bits == 1)).all(), rest, jnp.nan)
             return [jnp.packbits(bits > 0).view(jnp.int8), rest]
-        entries = jnp.split(obs, [part.start for part in self.parts.values()][1:])
+        entries = jnp.split(obs, [part.start for part in self.entries.values()][1:])
         return [jnp.uint8(jnp.round(255 * x)) if self.pixels[i] else x for i, x in enumerate(entries)]
 
     def varied(self, params: dict[str, Array] | None) -> Any:
@@ -1164,7 +1174,7 @@ class Env:
         obs, state, reward, terminated, done, extras = self.step(key, envs.state, action, envs.params)
         episode_return = envs.episode_return + reward
         stored, broken = self.store(obs, episode_return)
-        outcome = Outcome(jnp.where(broken, 0, reward), terminated | broken, done | broken)
+        outcome = Outcome(jnp.where(broken, 0, reward), terminated | broken, done | broken, extras=extras)
         timestep = TimeStep(stored, envs.timestep.age + 1, action, outcome.reward)
 
         figures = jnp.hstack([episode_return, timestep.age, *extras.values()])
@@ -1279,7 +1289,7 @@ def make_env(env_id: str, env_kwargs: dict | None = None, revision: int = REVISI
         if env_id.endswith("-MinAtar"):
             env.binary_observations = math.prod(env.obs_shape)
         is_craftax = hasattr(env, "static_env_params") and hasattr(params, "day_length")
-        return Env(env_id, Craftax(env, params) if is_craftax else env, params)
+        return Env(env_id, Craftax(env, params) if is_craftax else env, params, revision)
 
 
 # ---- Evaluation and messages (repeated) ----
@@ -1320,7 +1330,7 @@ def open_run(run_dir: str | Path, name: str = "latest") -> tuple[Args, Env, Poli
 
 def load_policy(run_dir: str | Path, greedy: bool = True, seed: int = 0) -> Callable:
     """A run's policy as `act(obs, first=False, reward=None)`, for one observation or a batch."""
-    _, env, policy = open_run(run_dir)
+    args, env, policy = open_run(run_dir)
     keys: Any = np.zeros(0)
     last = None
 
@@ -1341,9 +1351,7 @@ def load_policy(run_dir: str | Path, greedy: bool = True, seed: int = 0) -> Call
         batched = jax.tree.leaves(obs)[0].ndim > jax.tree.leaves(env.obs_types)[0].ndim
         obs = obs if batched else jax.tree.map(lambda x: x[None], obs)
         rows = len(jax.tree.leaves(obs)[0])
-        require({np.size(first), np.size(reward)} <= {1, rows}, f"`first` and `reward` need {rows} values, or one")
         if rows != len(keys):
-            require(last is None or np.all(first), f"the batch had {len(keys)} rows, so {rows} need first=True")
             keys = jax.vmap(jax.random.key)(seed + np.arange(rows))
             last = None
         first = np.full(rows, first, bool) if last is None or np.any(first) else None
@@ -1352,7 +1360,7 @@ def load_policy(run_dir: str | Path, greedy: bool = True, seed: int = 0) -> Call
         last = now
         return jax.tree.map(lambda x: np.asarray(x)[() if batched else 0], action)
 
-    return getattr(env.source[0], "in_own_formats", lambda act: act)(act)
+    return import_module("nnx_rl.acting").adapted(act, args, env) if find_spec("nnx_rl") else act
 
 
 class UsageError(ValueError):
@@ -1539,7 +1547,7 @@ class Run:
     def begin(self) -> None:
         """Describe the run, and drop whatever is newer than the state that it goes on from."""
         args = asdict(self.args)
-        self.config.setdefault("run_id", uuid.uuid4().hex)
+        self.config.setdefault("run_id", os.urandom(16).hex())
         self.config |= {"format_version": FORMAT_VERSION, "args": args, "fused": self.env.fused}
         self.config |= {"checksum": zlib.crc32(json.dumps(args).encode()), "compute_dtype": args["compute_dtype"]}
         write_file(self.dir / "config.json", json.dumps(self.config, indent=2).encode())
@@ -1652,9 +1660,9 @@ class Run:
 
     def show(self, row: Metrics) -> None:
         arrays = {name: x[np.isfinite(x)] for name, x in row.items() if np.ndim(x)}
-        values = [Summary.Value(tag=name, simple_value=x) for name, x in row.items() if name not in arrays]
-        values += [Summary.Value(tag=name, histo=make_histogram(x, 64)) for name, x in arrays.items()]
-        self.board.file_writer.add_summary(Summary(value=values), row["global_step"])  # in one event
+        values = [summary.Summary.Value(tag=name, simple_value=x) for name, x in row.items() if name not in arrays]
+        values += [summary.Summary.Value(tag=name, histo=summary.make_histogram(x, 64)) for name, x in arrays.items()]
+        self.board.file_writer.add_summary(summary.Summary(value=values), row["global_step"])  # in one event
         self.track(lambda wandb: self.wandb.log(row | jax.tree.map(wandb.Histogram, arrays), row["global_step"]))
         if "charts/episodic_return" in row:
             self.bar.set_postfix_str(f"return={row['charts/episodic_return']:.3g}, SPS={row['charts/SPS']:,.0f}", False)
@@ -1692,7 +1700,7 @@ def set_up(args: Args) -> tuple[Args, Env]:
         jax.config.update("jax_compilation_cache_dir", f"{caches}/nnx-rl")
 
     name = re.sub(r"[^\w.-]+", "-", f"{args.env_id}__{args.exp_name}").encode()[:150].decode(errors="ignore")
-    stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:6]}"
+    stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}"
     path = Path(args.run_dir or f"runs/{name}__{args.seed}__{stamp}").expanduser().resolve()
     occupied = path.is_file() or (any(path.glob("[!.]*")) and not (path / "config.json").exists())
     require(not occupied, f"--run-dir {path} holds other files and no run")

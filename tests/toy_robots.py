@@ -64,3 +64,32 @@ class Servo(base.PipelineEnv):
 
     def step(self, state, action):
         return state.replace(pipeline_state=self.pipeline_step(state.pipeline_state, self.scale * action))
+
+
+class Sled(base.PipelineEnv):
+    """A kilogram on ice, which a force of 1 N pushes. Its reward has a main term and one for style."""
+
+    description = {"observation": {"speed": 1}, "action_scale": 1.0}
+
+    def __init__(self, draw="mass"):
+        model = MODEL.replace('size="0.1"', 'size="0.1" mass="1"').replace('type="slide"', 'type="slide" axis="1 0 0"')
+        super().__init__(mjcf.loads(model.format('<motor name="push" joint="slide"/>')), backend="generalized")
+        self.draw = draw
+
+    def randomization_fn(self, sys, keys):
+        masses = jax.vmap(lambda key: jax.random.uniform(key, (1,), minval=1, maxval=3))(keys)
+        batch = sys.tree_replace({"link.inertia.mass": masses.repeat(2, 1) if self.draw == "wider" else masses})
+        axes = jax.tree.map(lambda _: None, sys)
+        axes = axes if self.draw == "unnamed" else axes.tree_replace({"link.inertia.mass": 0})
+        return batch if self.draw == "bare" else (batch, axes)
+
+    def observe(self, physics):
+        obs = {"state": physics.qd, "privileged_state": self.sys.link.inertia.mass}
+        metrics = {"reward/goal": jnp.float32(2), "reward/style": jnp.float32(-6)}
+        return base.State(physics, obs, jnp.float32(0), jnp.float32(0), metrics)
+
+    def reset(self, key):
+        return self.observe(self.pipeline_init(jnp.zeros(1), jnp.zeros(1)))
+
+    def step(self, state, action):
+        return self.observe(self.pipeline_step(state.pipeline_state, jnp.ones(1)))

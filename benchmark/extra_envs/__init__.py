@@ -5,7 +5,9 @@ A run keeps the revision that it began with, so that its arrays and spaces stay 
 1. The axes of a picture are taken as they come, numbers in brackets stay text, and XLand needs no benchmark.
 2. A mask in `info` is used only on request, MiniGrid has seven actions, and a robot's lie in [-1, 1]. A robot has no
    sums of its metrics, and keeps the training wrappers that are inside its own.
-3. The present one. It also refuses what earlier ones let train by mistake.
+3. A robot's `privileged_state` is left out, and any other environment's is shown to the actor. No model is randomised.
+   From here on, what earlier revisions let train by mistake is refused.
+4. The present one.
 
 Workers import this file, so it imports no JAX.
 """

@@ -16,6 +16,7 @@ from extra_envs import brax
 from extra_envs.actuators import unreached_ranges
 from extra_envs.adapter import Adapter, limit
 from extra_envs.layers import Wrapper, around, layers
+from extra_envs.randomization import Randomizer
 
 DEFAULT_LIMIT = 1000
 RESETTING_WRAPPERS = ("AutoResetWrapper", "BraxAutoResetWrapper")
@@ -26,6 +27,7 @@ class State(NamedTuple):
     inner: Any
     time: Array
     sums: dict[str, Array] | None = None  # of each metric over the episode
+    model: dict[str, Array] | None = None  # the fields that were drawn for this episode
 
 
 def repeat_action(env: Any, state: Any, action: Array, count: int) -> tuple[Any, Array]:
@@ -71,12 +73,12 @@ class Repeating(Wrapper):
 
 
 class Robot(Adapter):
-    def __init__(self, inner: Any, action_repeat: int, revision: int, entry: str | None = None):
+    def __init__(self, inner: Any, action_repeat: int, revision: int, randomization_fn: Callable | None = None):
         self.inner = inner
         self.action_repeat = action_repeat
         self.revision = revision
-        self.entry = entry  # the only one of a dict observation to keep
         stack = layers(inner, is_robot)
+        self.randomizer = Randomizer(randomization_fn, stack) if randomization_fn else None
         self.time_step = action_repeat * math.prod(x.count for x in stack if isinstance(x, Repeating))
         self.limit_flags = ["truncation"] if revision > 2 else []  # in `info`, as brax's PPO reads them
         if not any(base.__module__ == "brax.envs.inverted_pendulum" for base in type(stack[-1]).__mro__):
@@ -84,21 +86,28 @@ class Robot(Adapter):
         if hasattr(inner, "sys"):
             self.brax = inner  # which a video draws
 
+    def robot_with(self, model: dict[str, Array] | None) -> Any:
+        return self.randomizer.robot_with(model) if self.randomizer and model else self.inner
+
     def reset_env(self, key: Array, params: Any) -> tuple:
-        inner = self.inner.reset(key)
+        model = None
+        if self.randomizer:
+            key, model_key = jax.random.split(key)
+            model = self.randomizer.draw(model_key)
+        inner = self.robot_with(model).reset(key)
         sums = {name: jnp.float32(0) for name in numbers(inner)} if self.revision > 2 else None
-        state = State(inner, jnp.int32(0), sums)
+        state = State(inner, jnp.int32(0), sums, model)
         return self.get_obs(state), state
 
     def step_env(self, key: Array, state: Any, action: Any, params: Any) -> tuple:
-        inner, reward = repeat_action(self.inner, state.inner, action, self.action_repeat)
+        inner, reward = repeat_action(self.robot_with(state.model), state.inner, action, self.action_repeat)
         metrics = numbers(inner)
         info = {name if name == "success" else f"metrics/{name}": x for name, x in metrics.items()}
         sums = state.sums
         if sums:
             sums = {name: x + jnp.float32(metrics.get(name, 0)).reshape(()) for name, x in sums.items()}
             info |= {f"metric_sums/{name}": x for name, x in sums.items()}
-        state = State(inner, state.time + self.time_step, sums)
+        state = State(inner, state.time + self.time_step, sums, state.model)
         return self.get_obs(state), state, reward, (inner.done > 0) & ~self.timed_out(inner), info
 
     def timed_out(self, inner: Any) -> Array:
@@ -112,11 +121,24 @@ class Robot(Adapter):
         return (state.time >= params.max_steps_in_episode) | self.timed_out(state.inner)
 
     def get_obs(self, state: Any, params: Any = None, key: Any = None) -> Any:
-        """Without `privileged_state`, which a real robot does not have."""
         obs = state.inner.obs
-        if not isinstance(obs, Mapping):
+        if not isinstance(obs, Mapping) or self.revision > 3:
             return obs
-        return obs[self.entry] if self.entry else {name: x for name, x in obs.items() if name != "privileged_state"}
+        return {name: x for name, x in obs.items() if name != "privileged_state"}
+
+    def description(self) -> dict[str, Any]:
+        """What a program needs beside the policy to drive the robot. A robot may state more in its own."""
+        described: dict[str, Any] = {}
+        if hasattr(self.inner, "dt"):
+            described["control_period"] = float(self.inner.dt) * self.time_step
+        if model := self.mj_model():
+            described["actuators"] = [model.actuator(number).name for number in range(model.nu)]
+        own = getattr(self.inner, "description", None)
+        return described | (own if isinstance(own, dict) else {})
+
+    def mj_model(self) -> Any:
+        """For C MuJoCo, if the robot has one."""
+        return getattr(getattr(self.inner, "sys", self.inner), "mj_model", None)
 
     def action_space(self, params: Any) -> Any:
         own = getattr(self.inner, "action_space", None) if self.revision > 2 else None
@@ -169,5 +191,6 @@ def adapt(inner: Any, factory: Callable, max_steps_in_episode: int | None, revis
     if revision < 3 or not hasattr(inner, "action_space"):
         for note in unreached_ranges(layers(inner, is_robot)):
             print(note, flush=True)
-    robot = Robot(inner, action_repeat or config.get("action_repeat", 1), revision)
+    randomization_fn = getattr(inner, "randomization_fn", None) if revision > 3 else None
+    robot = Robot(inner, action_repeat or config.get("action_repeat", 1), revision, randomization_fn)
     return robot, limit(max_steps_in_episode or episode_length or config.get("episode_length", DEFAULT_LIMIT))

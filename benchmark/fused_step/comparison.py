@@ -17,7 +17,7 @@ from jax.extend.core import jaxpr_as_fun
 from fused_step.estimate import work_of
 from fused_step.kernel import unwrapped, wrapped
 from fused_step.prints import has_prints, without_prints
-from fused_step.shaking import SHAKES, shaken
+from fused_step.shaking import FEW, SHAKES, roundings, shaken
 
 TOLERANCE = 1e-5
 MISMATCH = 1e30  # the error of another integer, or of a NaN on one side only
@@ -130,14 +130,16 @@ class Judge:
         self.steps = 0
         self.inexact_steps = 0  # in which anything is off by more than TOLERANCE
         self.shaken_steps = 0  # which it took shaken operations to explain
+        self.shaken: dict[int, Callable] = {}  # by their stride
 
     @cached_property
     def plain(self) -> Callable:
         return jax.jit(jax.vmap(jaxpr_as_fun(self.jaxpr)), compiler_options=self.options)
 
     @cached_property
-    def shaken(self) -> Callable:
-        return jax.jit(jax.vmap(partial(shaken, self.jaxpr)), compiler_options=self.quick_options)
+    def strides(self) -> list[int]:
+        """A few operations are shaken first, as that compiles as soon as the plain step does."""
+        return sorted({1, 1 + roundings(self.jaxpr.jaxpr) // FEW}, reverse=True)
 
     def filled(self, rows: np.ndarray) -> np.ndarray:
         """Up to whole batches, with the same rows again: any other state might be an ended episode's."""
@@ -188,22 +190,28 @@ class Judge:
 
     def look_again(self, inputs: Arrays, expected: Arrays, error: np.ndarray, spread: np.ndarray) -> np.ndarray:
         """Many more nudges, for a batch of copies of one step -> which fields are still not explained."""
-        ways = [self.nudge_inputs, self.shake_operations]
-        for way in reversed(ways) if self.shaken_steps else ways:  # the second takes long to compile, and only once
+        compiled = [partial(self.shake_operations, stride) for stride in self.strides if stride in self.shaken]
+        others = [partial(self.shake_operations, stride) for stride in self.strides if stride not in self.shaken]
+        for way in [*compiled, self.nudge_inputs, *others]:
             random = np.random.default_rng(1)
             for ulps in ULPS:
                 spread = np.maximum(spread, way(inputs, expected, ulps, random).max(axis=0))
                 if not unexplained(error, spread).any():
-                    self.shaken_steps += way == self.shake_operations
+                    self.shaken_steps += way != self.nudge_inputs
                     return unexplained(error, spread)
         return unexplained(error, spread)
 
     def nudge_inputs(self, inputs: Arrays, expected: Arrays, ulps: int, random: np.random.Generator) -> np.ndarray:
         return errors(expected, self.run(nudged(inputs, ulps, random)))
 
-    def shake_operations(self, inputs: Arrays, expected: Arrays, ulps: int, random: np.random.Generator) -> np.ndarray:
+    def shake_operations(
+        self, stride: int, inputs: Arrays, expected: Arrays, ulps: int, random: np.random.Generator
+    ) -> np.ndarray:
         """Beside its own unshaken row: XLA cannot rewrite log(exp(x)) here, and that is no matter of rounding."""
         shakes = random.integers(-ulps, ulps + 1, (self.rows, SHAKES)).astype(np.float32)
         shakes[0] = 0
-        after = arrays_of(self.shaken(shakes, *inputs))
+        if stride not in self.shaken:
+            step = jax.vmap(partial(shaken, self.jaxpr, stride))
+            self.shaken[stride] = jax.jit(step, compiler_options=self.quick_options)
+        after = arrays_of(self.shaken[stride](shakes, *inputs))
         return errors(rows_of(after, np.zeros(self.rows, int)), after)

@@ -13,21 +13,32 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import Literal
 
-from fused_step.inlining import CALLS, called, scan_sizes
+from fused_step.inlining import CALLS, called, inner_jaxprs, scan_sizes
 
 SHAKES = 61  # that a row is given. The operations take them in turn
+FEW = 200  # operations that are moved where compiling them all would take minutes
 ARITHMETIC = "add add_any sub mul div dot_general conv_general_dilated reduce_sum reduce_prod cumsum cumprod square"
 POWERS = "integer_pow pow sqrt rsqrt cbrt exp exp2 expm1 log log1p logistic erf erfc erf_inv lgamma digamma"
 ANGLES = "sin cos tan asin acos atan atan2 sinh cosh tanh asinh acosh atanh"
 ROUNDING = {*f"{ARITHMETIC} {POWERS} {ANGLES} cholesky lu triangular_solve".split()}
 
 
-def shaken(closed: Any, shakes: jax.Array, *inputs: jax.Array) -> list[jax.Array]:
-    """Run a jaxpr, and move each rounded result by one of `shakes` units in its last place. Whole numbers stay."""
+def roundings(jaxpr: Any) -> int:
+    """How many operations of its text round."""
+    inner = [each for equation in jaxpr.eqns for each in inner_jaxprs(equation)]
+    return sum(equation.primitive.name in ROUNDING for equation in jaxpr.eqns) + sum(map(roundings, inner))
+
+
+def shaken(closed: Any, stride: int, shakes: jax.Array, *inputs: jax.Array) -> list[jax.Array]:
+    """Run a jaxpr, and move one rounded result in `stride` by one of `shakes` units in its last place.
+
+    Whole numbers stay.
+    """
     turns = itertools.cycle(list(shakes))
+    count = itertools.count()
 
     def shake(x: jax.Array) -> jax.Array:
-        if not jnp.issubdtype(x.dtype, jnp.floating):
+        if not jnp.issubdtype(x.dtype, jnp.floating) or next(count) % stride:
             return x
         factor = 1 + next(turns).astype(x.dtype) * jnp.finfo(x.dtype).eps
         return jnp.where(x == jnp.floor(x), x, x * factor)

@@ -1,6 +1,7 @@
-"""Draw a brax robot with no screen and no OpenGL. video.py calls this."""
+"""Draw a robot: as rods, with no screen and no OpenGL, or with its meshes. video.py calls this."""
 
 import itertools
+from collections.abc import Callable
 from typing import Any
 
 import mujoco
@@ -13,18 +14,23 @@ TILT = np.radians(25)  # of the camera, which looks along y and down
 TILES = [(222, 227, 231), (194, 202, 209)]
 BODY = (224, 140, 62)
 OUTLINE = (92, 52, 20)
-PLANE = int(mujoco.mjtGeom.mjGEOM_PLANE)
+UNDRAWN = (int(mujoco.mjtGeom.mjGEOM_PLANE), int(mujoco.mjtGeom.mjGEOM_HFIELD), int(mujoco.mjtGeom.mjGEOM_MESH))
+BOX = int(mujoco.mjtGeom.mjGEOM_BOX)
 LONG_SHAPES = (int(mujoco.mjtGeom.mjGEOM_CAPSULE), int(mujoco.mjtGeom.mjGEOM_CYLINDER))
 
 
 def rods(model: Any, qpos: np.ndarray) -> list[tuple[np.ndarray, np.ndarray, float]]:
-    """Each shape but the floor as two ends and a radius."""
+    """Each shape but the floor and meshes as two ends and a radius."""
     data = mujoco.MjData(model)
     data.qpos[:] = qpos
     mujoco.mj_kinematics(model, data)
     found = []
     for kind, size, centre, axes in zip(model.geom_type, model.geom_size, data.geom_xpos, data.geom_xmat, strict=True):
-        if kind != PLANE:
+        if kind == BOX:
+            radius = np.median(size)
+            half = axes.reshape(3, 3)[:, size.argmax()] * (size.max() - radius)
+            found.append((centre - half, centre + half, radius))
+        elif kind not in UNDRAWN:
             half = axes.reshape(3, 3)[:, 2] * size[1] * (kind in LONG_SHAPES)
             found.append((centre - half, centre + half, size[0]))
     return found
@@ -56,3 +62,25 @@ def draw_robot(model: Any, qpos: np.ndarray) -> np.ndarray:
             for u, v in (pixel(start), pixel(end)):
                 pen.ellipse([u - size, v - size, u + size, v + size], fill=colour)
     return np.asarray(image.reduce(OVERSAMPLING))
+
+
+def mesh_painter(model: Any) -> Callable[[Any], np.ndarray]:
+    """MuJoCo's own picture of MJX's data."""
+    try:
+        renderer = mujoco.Renderer(model, HEIGHT, WIDTH)
+    except Exception as error:
+        raise ValueError(
+            f"meshes are drawn with OpenGL ({error}). With no screen, set MUJOCO_GL=egl or osmesa"
+        ) from error
+    data = mujoco.MjData(model)
+    camera = mujoco.mj_name2id(model, mujoco.mjtObj.mjOBJ_CAMERA, "track")  # -1, the free one, if there is none
+
+    def draw(state: Any) -> np.ndarray:
+        data.qpos = state.qpos
+        data.mocap_pos = state.mocap_pos
+        data.mocap_quat = state.mocap_quat
+        mujoco.mj_forward(model, data)
+        renderer.update_scene(data, camera)
+        return renderer.render()
+
+    return draw

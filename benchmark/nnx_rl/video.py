@@ -72,6 +72,21 @@ def as_pixels(drawn: Any) -> np.ndarray:
     return pixels
 
 
+def playground_painter(task: Any) -> tuple[Callable[[Moment], np.ndarray], int]:
+    from extra_envs.menagerie import REMEDY
+
+    from nnx_rl.robot_picture import draw_robot, mesh_painter
+
+    model = task.mj_model()
+    rate = min(round(1 / task.description()["control_period"]), 50)
+    if not task.has_meshes:
+        print(f"The robot's meshes are missing, so it is drawn as rods. {REMEDY}.")
+    elif model.nmesh:
+        draw = mesh_painter(model)
+        return lambda moment: draw(moment.state.inner.data), rate
+    return lambda moment: draw_robot(model, moment.state.inner.data.qpos), rate
+
+
 def painter(env: Any) -> tuple[Callable[[Moment], np.ndarray], int]:
     """A function that draws a moment as uint8 [height, width, 3], and the frames per second."""
     source, params = env.source
@@ -84,6 +99,8 @@ def painter(env: Any) -> tuple[Callable[[Moment], np.ndarray], int]:
 
         rate = min(round(1 / float(source.brax.dt)), 50)  # a robot with shorter steps is in slow motion
         return lambda moment: draw_robot(source.brax.sys.mj_model, moment.state[0].pipeline_state.q), rate
+    if hasattr(source, "has_meshes"):
+        return playground_painter(source)
     if env.id in CLASSIC_CONTROL:
         from gymnax.visualize.vis_gym import render_gym_frame
 

@@ -86,7 +86,7 @@ def seen(episodes: Episodes) -> np.ndarray:
 
 def entries(env: Any, episodes: Episodes) -> Iterator[tuple[str, Any, np.ndarray]]:
     """Each entry of the observation: its name, its space, and the values that the network was given."""
-    for name, (start, shape) in env.parts.items():
+    for name, (start, shape) in env.entries.items():
         values = seen(episodes)[:, start : start + int(np.prod(shape))].reshape(-1, *shape)
         yield f"observation {name}".strip(), env.obs_space[name], values
 

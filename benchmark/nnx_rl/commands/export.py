@@ -2,17 +2,20 @@
 
     python benchmark/export.py runs/mine --output policy.onnx
     python benchmark/export.py runs/shoot --raw --output shoot.onnx
+    python benchmark/export.py runs/go1 --output go1.onnx --scene go1.mjb
 
-The model maps `obs`, float32 [batch, observation size], to `action` in the environment's own units. Observation
+The model maps `obs`, float32 [batch, what the actor sees], to `action` in the environment's own units. Observation
 normalisation, action scaling, clipping and an SSL task's interlock are inside it. A policy that remembers also takes
 `memory`, zeros at an episode's start, and gives `next_memory`. It is written only if onnxruntime agrees with JAX.
 This executes the run's own script.py. One that is neither nnx-rl's nor has trained on this machine needs --trust.
 """
 
+import json
 import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from importlib import import_module
 from typing import Any
 
 import jax
@@ -23,6 +26,7 @@ import onnxruntime
 from jax import Array
 
 from nnx_rl import export_ssl, trust
+from nnx_rl.acting import actors_parts
 from nnx_rl.cli import new_parser, replacing, user_path
 from nnx_rl.onnx_graph import MEMORY, Graph, Tensor
 from nnx_rl.scripts import act, open_policy, rebuild
@@ -146,15 +150,43 @@ def trial_differences(env: Any, graph: Graph, model: onnx.ModelProto, trials: Ar
     return np.max(found, axis=0)
 
 
-def to_onnx(env: Any, policy: Any, raw: bool = False) -> tuple[onnx.ModelProto, float]:
-    """The checked model, and its difference from JAX."""
+def places_of(parts: dict[str, Any]) -> np.ndarray:
+    return np.concatenate([start + np.arange(math.prod(shape)) for start, shape in parts.values()])
+
+
+def among(rest: Any, places: np.ndarray, values: Array) -> Array:
+    """A whole observation, with these values at these places."""
+    if len(places) == len(rest):
+        return values
+    sources = len(places) + np.arange(len(rest))
+    sources[places] = np.arange(len(places))
+    return jnp.concatenate([values, rest])[sources]
+
+
+def metadata(env: Any, parts: dict[str, Any]) -> dict[str, str]:
+    """Each value is JSON. `observation` has the size of each piece of `obs`, in order."""
+    sizes = {name or "obs": math.prod(shape) for name, (_, shape) in parts.items()}
+    described = env.source[0].description() if hasattr(env.source[0], "mj_model") else {}
+    if sum(described.get("observation", {}).values()) != sum(sizes.values()):  # the actor reads another entry
+        described["observation"] = sizes
+    return {name: json.dumps(value) for name, value in ({"task": env.id} | described).items()}
+
+
+def to_onnx(
+    env: Any, policy: Any, raw: bool = False, parts: dict[str, Any] | None = None
+) -> tuple[onnx.ModelProto, float]:
+    """The checked model of these parts of the observation, and its difference from JAX, which is given all of it."""
+    parts = parts or env.parts
+    places = places_of(parts)
     policy = jax.device_put(policy)
     first = first_past(env, policy)
     has_memory = remembers(env, policy)
-    trials = export_ssl.trial_frames(env) if raw else {"obs": trial_observations(env, policy)}
+    whole = trial_observations(env, policy)
+    trials = export_ssl.trial_frames(env) if raw else {"obs": whole[:, places]}
+    zeros = np.zeros(env.obs_size, np.float32)
 
-    def function(inputs: Arrays, age: Any = 1) -> Arrays:
-        obs = export_ssl.observation(env, inputs) if raw else inputs["obs"]
+    def function(inputs: Arrays, age: Any = 1, rest: Any = zeros) -> Arrays:
+        obs = export_ssl.observation(env, inputs) if raw else among(rest, places, inputs["obs"])
         past = unflatten(inputs["memory"], first) if has_memory else first | {"age": jnp.full(1, age, jnp.int32)}
         past, action = decide(env, policy, past, obs, inputs.get("reward", jnp.float32(0)))
         outputs = export_ssl.outputs(env, inputs, action) if raw else {"action": export_ssl.sent(env, obs, action)}
@@ -165,15 +197,22 @@ def to_onnx(env: Any, policy: Any, raw: bool = False) -> tuple[onnx.ModelProto, 
         if has_memory:
             trials["reward"] = np.random.default_rng(0).standard_normal(count, np.float32)
             trials["memory"] = trial_memories(function, trials, flatten(first).size)
-        expected = jax.jit(jax.vmap(function))(trials, np.arange(count))
+        expected = jax.jit(jax.vmap(function))(trials, np.arange(count), whole[:count])
     graph, model = translate(function, trials)
     differences = trial_differences(env, graph, model, trials, expected)
     quantile, tolerance = (LOOSE_QUANTILE, LOOSE_TOLERANCE) if raw or has_memory else (1, TOLERANCE)
     if not (difference := float(np.quantile(differences, quantile))) <= tolerance:
         raise ValueError(f"ONNX and JAX differ by {difference:.2g}, over {tolerance}, so nothing was written")
-    if raw:
-        onnx.helper.set_model_props(model, export_ssl.metadata(env, trials))
+    onnx.helper.set_model_props(model, export_ssl.metadata(env, trials) if raw else metadata(env, parts))
     return model, difference
+
+
+def scene_of(env: Any) -> Any:
+    source = env.source[0]
+    model = source.mj_model() if hasattr(source, "mj_model") else None
+    if model is None:
+        raise ValueError(f"--scene is for playground/ or a robot of your own with a MuJoCo model, and not {env.id}")
+    return model
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -182,22 +221,32 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--policy", default="latest", metavar="NAME", help="policies/NAME.npz; default latest")
     parser.add_argument("--output", type=user_path, metavar="FILE", help="default RUN_DIR/policies/NAME[-raw].onnx")
     parser.add_argument("--raw", action="store_true", help="for ssl/: from tracking data to the league's command")
+    parser.add_argument("--scene", type=user_path, metavar="FILE", help="also write a robot's model for C MuJoCo, .mjb")
     parser.add_argument("--trust", action="store_true", help=trust.HELP)
     options = parser.parse_args(argv)
     output = options.output or options.run_dir / "policies" / f"{options.policy}{'-raw' * options.raw}.onnx"
     if output.suffix != ".onnx":
         raise ValueError(f"--output must end in .onnx, not {output}")
+    if options.scene and options.scene.suffix != ".mjb":
+        raise ValueError(f"--scene must end in .mjb, not {options.scene}")
     script, args, env, policy = open_policy(options.run_dir, options.policy, options.trust)
+    parts = actors_parts(args, env)
+    scene = scene_of(env) if options.scene else None
     if getattr(args, "compute_dtype", "float32") != "float32":
         policy = rebuild(script, replace(args, compute_dtype="float32"), env, policy)
     with replacing(output) as file:
-        model, difference = to_onnx(env, policy, options.raw)
+        model, difference = to_onnx(env, policy, options.raw, parts)
         file.write_bytes(model.SerializeToString())
+    if scene:
+        with replacing(options.scene) as file:
+            import_module("mujoco").mj_saveModel(scene, str(file))
     print(f"Wrote {output}. Its difference from JAX is {difference:.2g}.")
     for value in (*model.graph.input, *model.graph.output):
         tensor = value.type.tensor_type
         shape = ", ".join(axis.dim_param or str(axis.dim_value) for axis in tensor.shape.dim)
         print(f"{value.name}: {onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type)} [{shape}]")
-    for name, (start, shape) in env.parts.items():
+    start = 0
+    for name, (_, shape) in parts.items():
         if name and not options.raw:
             print(f"obs[:, {start}:{start + math.prod(shape)}] is {name} {list(shape)}")
+        start += math.prod(shape)
