@@ -97,8 +97,8 @@ class Args:
     norm_reward: bool = False  # scale rewards by the running spread of the discounted return
 
     # A curriculum, for an environment that reports the terms of its reward as reward/NAME
-    main_terms: tuple[str, ...] = ()  # learn from the sum of the terms, and at first from these alone
-    curriculum_steps: tuple[Weight, Weight] = (1e6, 3e6)  # the other terms' weight rises from 0 to 1 between these
+    main_terms: tuple[str, ...] = ()  # learn from the sum of the terms, and at first mostly from these
+    curriculum_steps: tuple[Weight, Weight] = (2e6, 5e6)  # the other terms' weight rises from 0.1 to 1 between these
 
     # Learning
     num_minibatches: Size = 4  # minibatches per epoch, shuffled over all steps
@@ -150,8 +150,8 @@ class Args:
 
 
 CONTROL = "--num-envs 2048 --num-steps 10 --num-minibatches 32 --norm-obs --norm-reward"
-ROBOT = """--num-envs 512 --num-steps 16 --num-minibatches 8 --gamma 0.97 --gae-lambda 0.8 --no-clip-vloss
-    --ent-coef 0.005 --max-grad-norm 1 --hidden-size 128 --activation silu --eval-greedy"""
+ROBOT = """--num-envs 512 --num-steps 16 --num-minibatches 8 --update-epochs 3 --learning-rate 7e-4 --gamma 0.98
+    --gae-lambda 0.8 --no-clip-vloss --ent-coef 0.006 --max-grad-norm 1 --hidden-size 192 --activation silu --eval-greedy"""
 MUJOCO = """--total-timesteps 1e6 --num-envs 8 --num-steps 256 --num-minibatches 32 --update-epochs 10
     --learning-rate 3e-4 --ent-coef 0 --norm-obs --norm-reward"""
 ATARI = """--total-timesteps 1e7 --num-envs 8 --learning-rate 2.5e-4 --clip-coef 0.1 --norm-reward
@@ -164,7 +164,8 @@ PRESETS = {  # every row that matches --env-id applies, in this order
     "brax/*": f"{CONTROL} --total-timesteps 5e7 --learning-rate 3e-4 --ent-coef 0",
     "playground/*": f"{CONTROL} --total-timesteps 5e7 --ent-coef 0",
     "playground/G*1Joystick*": f"{ROBOT} --value-obs-key privileged_state",
-    "playground/Go1Joystick*": "--total-timesteps 1e7 --main-terms tracking_lin_vel tracking_ang_vel termination",
+    "playground/Go1Joystick*": """--total-timesteps 1.2e7 --init-std 0.5
+        --main-terms tracking_lin_vel tracking_ang_vel --env-kwargs pert_config.enable True""",
     **{f"{robot}-v?": MUJOCO for robot in ("Ant", "HalfCheetah", "Hopper", "Humanoid", "Walker2d")},
     "LunarLander-v?": """--total-timesteps 1e6 --num-envs 16 --num-steps 256 --num-minibatches 32 --gamma 0.999
         --gae-lambda 0.98 --norm-obs --norm-reward""",
@@ -187,7 +188,7 @@ RECIPES = {
     "playground": """--total-timesteps 2e8 --num-envs 8192 --num-steps 20 --num-minibatches 32 --update-epochs 4
         --learning-rate 3e-4 --no-anneal-lr --gamma 0.97 --gae-lambda 0.95 --clip-coef 0.3 --no-clip-vloss
         --ent-coef 0.01 --max-grad-norm 1 --norm-obs --no-norm-reward --activation silu --init-std 0.7
-        --actor-sizes 512 256 128 --critic-sizes 512 256 128 --main-terms""",
+        --actor-sizes 512 256 128 --critic-sizes 512 256 128 --main-terms --env-kwargs pert_config.enable False""",
 }
 
 
@@ -373,11 +374,10 @@ def curriculum_reward(args: Args, env: Env, outcome: Outcome, updates: Array) ->
     if not args.main_terms:
         return outcome.reward
     steps = updates * float(args.num_envs * args.num_steps)
-    weight = jnp.interp(steps, jnp.array(args.curriculum_steps, float), jnp.array([0.0, 1.0]))
-    terms = [
-        outcome.extras[name] * (1 if term in args.main_terms else weight) for term, name in reward_terms(env).items()
-    ]
-    return jnp.nan_to_num(sum(terms), posinf=0, neginf=0)  # as the reward of a step that a NaN has ended is 0
+    weight = jnp.interp(steps, jnp.array(args.curriculum_steps, float), jnp.array([0.1, 1.0]))
+    terms = reward_terms(env)
+    total = sum(outcome.extras[terms[name]] * (1 if name in args.main_terms else weight) for name in terms)
+    return jnp.where(jnp.isfinite(total) & (total > 0), total, 0)  # below 0, a stumbling robot would rather fall
 
 
 def gae(

@@ -52,7 +52,7 @@ def test_a_wrong_randomiser_is_refused_by_name(draw, words):
     assert words in str(error.value)
 
 
-styled = toy_envs.reporting({"reward/goal": 2.0, "reward/style": -6.0, "other/figure": 100.0})
+styled = toy_envs.reporting({"reward/goal": 2.0, "reward/style": -3.0, "other/figure": 100.0})
 CURRICULUM = "--env-id test_randomization:styled --main-terms goal --curriculum-steps 64 192"
 
 
@@ -60,7 +60,7 @@ def test_the_other_terms_come_in_between_the_curriculums_steps():
     args, env = tiny(ppo_nnx, CURRICULUM)
     state = initial_state(ppo_nnx, args, env)
     rewards = jax.jit(lambda updates: ppo_nnx.rollout(args, env, state._replace(updates=updates), KEYS[0]).steps.reward)
-    assert [np.unique(rewards(updates)).tolist() for updates in range(5)] == [[2], [2], [-1], [-4], [-4]]
+    assert [np.unique(rewards(updates)).tolist() for updates in range(5)] == [[pytest.approx(x)] for x in (1.7, 1.7, 0.35, 0, 0)]
     plain = ppo_nnx.rollout(replace(args, main_terms=()), env, state, KEYS[0])
     assert (plain.steps.reward == 1).all()
 

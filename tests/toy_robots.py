@@ -67,7 +67,7 @@ class Servo(base.PipelineEnv):
 
 
 class Sled(base.PipelineEnv):
-    """A kilogram on ice, which a force of 1 N pushes. Its reward has a main term and one for style."""
+    """A kilogram on ice, which a force of 1 N pushes."""
 
     description = {"observation": {"speed": 1}, "action_scale": 1.0}
 
@@ -85,8 +85,7 @@ class Sled(base.PipelineEnv):
 
     def observe(self, physics):
         obs = {"state": physics.qd, "privileged_state": self.sys.link.inertia.mass}
-        metrics = {"reward/goal": jnp.float32(2), "reward/style": jnp.float32(-6)}
-        return base.State(physics, obs, jnp.float32(0), jnp.float32(0), metrics)
+        return base.State(physics, obs, jnp.float32(0), jnp.float32(0))
 
     def reset(self, key):
         return self.observe(self.pipeline_init(jnp.zeros(1), jnp.zeros(1)))

@@ -7,13 +7,14 @@ differently and so in effect draws new ones.
 from dataclasses import dataclass
 
 RETURN, CENTRE, SUCCESS = "charts/episodic_return", "charts/eval_return", "charts/success_rate"
+EVALUATED, EVALUATED_SUCCESS = "eval/episodic_return", "eval/success_rate"
 PPO, TRXL, IMPALA, ES = "ppo_nnx", "ppo_trxl_nnx", "impala_nnx", "es_nnx"
 GRU, RND, PQN = "ppo_gru_nnx", "ppo_rnd_nnx", "pqn_nnx"  # made from benchmark/forks/
 
 
 @dataclass(frozen=True)
 class Task:
-    """A score is the metric over the last 5% of training, as a mean of the seeds."""
+    """A score is the metric over the last 5% of training, or from the final evaluation, as a mean of the seeds."""
 
     script: str
     env_id: str
@@ -55,6 +56,7 @@ BRAX = {"ant": 5000, "halfcheetah": 4200, "hopper": 1400, "humanoid": 7500}
 SMALL_ES = "--network mlp --hidden-size 32 --pop-size 256 --eval-size 8 --weight-decay 0.3 --total-generations 400"
 SSL = {"GoToPose": 0.99, "Intercept": 0.99, "Shoot": 0.92, "BallPlacement": 0.99}
 SSL_REAL = {"GoToPose": 0.99, "Intercept": 0.985, "Shoot": 0.89, "BallPlacement": 0.945}
+GO1 = "playground/Go1JoystickFlatTerrain"
 DEEP = "--env-kwargs size 20 --total-timesteps 1e6"
 MILLION = "--recipe million"
 PAPERS_PPO = "--total-timesteps 1e6 --num-envs 256 --num-steps 16 --learning-rate 3e-4"  # for Craftax-1M
@@ -148,6 +150,14 @@ SUITES = {
         Task(PPO, "jumanji/Snake-v1", f"{SMALL_BOARD} --num-envs 32 --no-cnn --activation relu", 20),
         Task(PPO, "navix/Navix-Empty-Random-6x6-v0", "--total-timesteps 2e5 --num-envs 16", 0.98, metric=SUCCESS),
         Task(PPO, "xminigrid/MiniGrid-DoorKey-5x5", "--total-timesteps 2e5 --num-envs 16", 0.98, metric=SUCCESS),
+    ],
+    "playground": [
+        Task(PPO, GO1, metric=EVALUATED),
+        Task(PPO, GO1, "--env-kwargs randomize False", metric=EVALUATED),
+        Task(PPO, "playground/G1JoystickFlatTerrain", published="23.4 (Playground)", metric=EVALUATED),
+        Task(PPO, "playground/PandaPickCube", metric=EVALUATED_SUCCESS),
+        Task(PPO, "playground/CheetahRun", at_least=700, published="747 (Playground)", metric=EVALUATED),
+        Task(PPO, "playground/WalkerWalk", at_least=900, published="961 (Playground)", metric=EVALUATED),
     ],
     "baselines": [
         Task(GRU, CHAIN, f"{LENGTH_30} --total-timesteps 3e5", at_least=0.98),

@@ -54,8 +54,9 @@ def script_file(task: Task, runs: Path) -> str:
 
 
 def commands(task: Task, runs: Path, seeds: int, sweep: bool, fused_step: str | None = None) -> list[list[str]]:
-    """What trains a task, from the working directory. The score is from training, so nothing is evaluated."""
-    flags = ["--env-id", task.env_id, *task.flags.split(), "--eval-episodes", "0"]
+    """What trains a task, from the working directory. Nothing is evaluated if the score is from training."""
+    flags = ["--env-id", task.env_id, *task.flags.split()]
+    flags += [] if task.metric.startswith("eval/") else ["--eval-episodes", "0"]
     flags += ["--fused-step", fused_step] if fused_step else []
     script = script_file(task, runs)
     if sweep:
