@@ -150,8 +150,11 @@ class Args:
 
 
 CONTROL = "--num-envs 2048 --num-steps 10 --num-minibatches 32 --norm-obs --norm-reward"
-ROBOT = """--num-envs 512 --num-steps 16 --num-minibatches 8 --update-epochs 3 --learning-rate 7e-4 --gamma 0.98
-    --gae-lambda 0.8 --no-clip-vloss --ent-coef 0.006 --max-grad-norm 1 --hidden-size 192 --activation silu --eval-greedy"""
+JOYSTICK = """--num-envs 512 --num-steps 16 --num-minibatches 8 --update-epochs 3 --learning-rate 7e-4 --gamma 0.98
+    --gae-lambda 0.8 --no-clip-vloss --ent-coef 0.006 --max-grad-norm 1 --hidden-size 192 --activation silu
+    --init-std 0.5 --value-obs-key privileged_state --eval-greedy --main-terms tracking_lin_vel tracking_ang_vel"""
+SMALL_ROBOT = """--num-envs 64 --num-steps 64 --num-minibatches 8 --gae-lambda 0.9 --no-clip-vloss --ent-coef 0.008
+    --max-grad-norm 1 --hidden-size 128 --activation relu --eval-greedy"""
 MUJOCO = """--total-timesteps 1e6 --num-envs 8 --num-steps 256 --num-minibatches 32 --update-epochs 10
     --learning-rate 3e-4 --ent-coef 0 --norm-obs --norm-reward"""
 ATARI = """--total-timesteps 1e7 --num-envs 8 --learning-rate 2.5e-4 --clip-coef 0.1 --norm-reward
@@ -163,9 +166,11 @@ PRESETS = {  # every row that matches --env-id applies, in this order
     "Asterix-MinAtar": "--learning-rate 2e-3 --gae-lambda 0.8 --hidden-size 128",
     "brax/*": f"{CONTROL} --total-timesteps 5e7 --learning-rate 3e-4 --ent-coef 0",
     "playground/*": f"{CONTROL} --total-timesteps 5e7 --ent-coef 0",
-    "playground/G*1Joystick*": f"{ROBOT} --value-obs-key privileged_state",
-    "playground/Go1Joystick*": """--total-timesteps 1.2e7 --init-std 0.5
-        --main-terms tracking_lin_vel tracking_ang_vel --env-kwargs pert_config.enable True""",
+    "playground/Go1Joystick*": f"{JOYSTICK} --total-timesteps 1.2e7 --env-kwargs pert_config.enable True",
+    "playground/G1Joystick*": f"{JOYSTICK} feet_phase --total-timesteps 4e6 --num-envs 256 --curriculum-steps 2e6 4e6",
+    "playground/PandaPickCube": f"{SMALL_ROBOT} --total-timesteps 8e6 --num-envs 128 --num-steps 32 --gamma 0.97",
+    "playground/CheetahRun": f"{SMALL_ROBOT} --total-timesteps 6e6",
+    "playground/WalkerWalk": f"{SMALL_ROBOT} --total-timesteps 3e6",
     **{f"{robot}-v?": MUJOCO for robot in ("Ant", "HalfCheetah", "Hopper", "Humanoid", "Walker2d")},
     "LunarLander-v?": """--total-timesteps 1e6 --num-envs 16 --num-steps 256 --num-minibatches 32 --gamma 0.999
         --gae-lambda 0.98 --norm-obs --norm-reward""",

@@ -60,7 +60,9 @@ def test_the_other_terms_come_in_between_the_curriculums_steps():
     args, env = tiny(ppo_nnx, CURRICULUM)
     state = initial_state(ppo_nnx, args, env)
     rewards = jax.jit(lambda updates: ppo_nnx.rollout(args, env, state._replace(updates=updates), KEYS[0]).steps.reward)
-    assert [np.unique(rewards(updates)).tolist() for updates in range(5)] == [[pytest.approx(x)] for x in (1.7, 1.7, 0.35, 0, 0)]
+    assert [np.unique(rewards(updates)).tolist() for updates in range(5)] == [
+        [pytest.approx(x)] for x in (1.7, 1.7, 0.35, 0, 0)
+    ]
     plain = ppo_nnx.rollout(replace(args, main_terms=()), env, state, KEYS[0])
     assert (plain.steps.reward == 1).all()
 
