@@ -13,7 +13,7 @@ import fused_step
 import jax
 import jax.numpy as jnp
 from jax import Array
-from nnx_rl.cli import new_parser, user_path
+from nnx_rl.cli import new_parser, run_tool, user_path
 from nnx_rl.scripts import open_policy
 from nnx_rl.tables import markdown_table
 
@@ -69,4 +69,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    run_tool(main)

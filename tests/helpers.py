@@ -16,6 +16,7 @@ from nnx_rl.scripts import load_script
 ROOT = Path(__file__).resolve().parents[1]
 SCRIPTS = [ROOT / f"{name}_nnx.py" for name in ("ppo", "ppo_trxl", "impala", "es")]
 ROLLOUT = "--num-envs 8 --num-steps 8 --num-minibatches 2 --update-epochs 2 --norm-obs --norm-reward"
+CURRICULUM = "--env-id toy_envs:styled --main-terms goal --curriculum-steps 64 192"
 TINY = {
     "ppo": f"{ROLLOUT} --norm-adv --hidden-size 8",
     "trxl": f"{ROLLOUT} --norm-adv --hidden-size 8 --trxl-dim 8 --trxl-memory-length 4 --trxl-grad-window 4",

@@ -6,7 +6,7 @@ import typing
 
 import jax
 import pytest
-from helpers import ROOT, failure, kind, tiny, tiny_flags, train
+from helpers import CURRICULUM, ROOT, failure, kind, tiny, tiny_flags, train
 from jax.extend.core import jaxprs_in_params
 from nnx_rl.upkeep import differences
 
@@ -156,7 +156,8 @@ def other_value(args, name, annotation):
     value = getattr(args, name)
     special = {"network": "gru", "policy_obs_key": "image", "value_obs_key": "image", "compute_dtype": "bfloat16"}
     special |= {f"{prefix}anneal_steps": 128 for prefix in ("", "lr_", "ent_", "clip_")} | {"trxl_attention_dim": 4}
-    special |= {"tile_radius": 1}
+    special |= {"tile_radius": 1, "curriculum_steps": (1, 2), "main_terms": ("style",)}
+    special |= {"actor_sizes": (8, 4), "critic_sizes": (8, 4)}
     if name in special:
         return special[name]
     if typing.get_origin(annotation) is typing.Literal:
@@ -198,6 +199,9 @@ def test_every_hyperparameter_changes_the_initial_state_or_the_update(script):
             before, on, program = base, env, unchanged
             if name in getattr(script, "NEEDS", ()):
                 before, on = tiny(script, "--env-id toy_envs:garden --tile-dim 2 --tile-radius 2 --egocentric")
+                program = traced(before, on)
+            if name in ("init_std", "main_terms", "curriculum_steps"):
+                before, on = tiny(script, "" if name == "init_std" else CURRICULUM)
                 program = traced(before, on)
             changed = dataclasses.replace(before, **{name: other_value(before, name, annotation)})
             idle += [name] if traced(changed, on) == program else []

@@ -95,6 +95,23 @@ def test_so_it_is_with_a_random_draw_inside_loops_which_no_nudge_to_the_inputs_c
     assert judge.fault_of((keys,), right ^ np.int32([1, 0, 0])).fields == [""]
 
 
+@pytest.mark.slow
+def test_a_long_step_is_explained_by_a_few_of_its_operations_and_refuted_by_all(monkeypatch):
+    monkeypatch.setattr("fused_step.comparison.FEW", 10)
+
+    def step(key):
+        x = jax.random.uniform(key) + 1.1
+        for _ in range(20):
+            x = x * 1.001 + 0.001
+        return jnp.sin(1000 * x)
+
+    keys = jax.random.split(jax.random.key(0), 3)
+    right = np.array(jax.vmap(step)(keys))
+    judge, fault = judged(step, (keys,), right + np.float32(1e-3))
+    assert fault is None and judge.shaken_steps > 0 and 1 not in judge.shaken
+    assert judge.fault_of((keys,), right + np.float32([0, 1e3, 0])) and 1 in judge.shaken
+
+
 @pytest.mark.parametrize(
     ("step", "x", "wrong"),
     [

@@ -111,7 +111,5 @@ def test_the_exported_go1_is_given_in_c_mujoco_what_playground_would_show_it(cap
     (line,) = capsys.readouterr().out.splitlines()
     assert "MUJOCO_MENAGERIE" in line and 0.01 < (picture[..., 0] > picture[..., 2]).mean() < 0.5
 
-    hidden = (
-        "import runpy, sys; sys.modules['jax'] = None; sys.argv.pop(0); runpy.run_path(sys.argv[0], None, '__main__')"
-    )
-    assert "m/s forward" in finish(launch("-c", hidden, ROOT / "benchmark/drive_go1.py", "go1.onnx", "go1.mjb"))
+    output = finish(launch("-X", "importtime", ROOT / "benchmark/drive_go1.py", "go1.onnx", "go1.mjb"))
+    assert "m/s forward" in output and "onnxruntime" in output and "jax" not in output

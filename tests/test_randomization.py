@@ -7,8 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import toy_envs
-from helpers import failure, initial_state, rows, tiny, tiny_flags, train
+from helpers import CURRICULUM, failure, initial_state, rows, tiny, tiny_flags, train
 
 import ppo_nnx
 
@@ -52,17 +51,12 @@ def test_a_wrong_randomiser_is_refused_by_name(draw, words):
     assert words in str(error.value)
 
 
-styled = toy_envs.reporting({"reward/goal": 2.0, "reward/style": -3.0, "other/figure": 100.0})
-CURRICULUM = "--env-id test_randomization:styled --main-terms goal --curriculum-steps 64 192"
-
-
 def test_the_other_terms_come_in_between_the_curriculums_steps():
     args, env = tiny(ppo_nnx, CURRICULUM)
     state = initial_state(ppo_nnx, args, env)
     rewards = jax.jit(lambda updates: ppo_nnx.rollout(args, env, state._replace(updates=updates), KEYS[0]).steps.reward)
-    assert [np.unique(rewards(updates)).tolist() for updates in range(5)] == [
-        [pytest.approx(x)] for x in (1.7, 1.7, 0.35, 0, 0)
-    ]
+    for updates, expected in enumerate([1.7, 1.7, 0.35, 0, 0]):
+        np.testing.assert_allclose(rewards(updates), expected, atol=1e-6)
     plain = ppo_nnx.rollout(replace(args, main_terms=()), env, state, KEYS[0])
     assert (plain.steps.reward == 1).all()
 
@@ -78,7 +72,7 @@ def test_the_logged_returns_stay_the_tasks_own():
     [("--main-terms gaol", "gaol is not reported. The terms are: goal, style"), ("--curriculum-steps 9 9", "before")],
 )
 def test_a_wrong_curriculum_is_refused(capsys, flags, words):
-    assert words in failure(ppo_nnx, capsys, tiny_flags(ppo_nnx, f"--env-id test_randomization:styled {flags}"), 2)
+    assert words in failure(ppo_nnx, capsys, tiny_flags(ppo_nnx, f"--env-id toy_envs:styled {flags}"), 2)
 
 
 def test_each_network_has_its_own_sizes_and_the_deviation_starts_where_it_is_told():

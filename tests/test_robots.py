@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import ROOT
+from helpers import ROOT, edited
 from nnx_rl.commands import check_env, evaluate
 from nnx_rl.runs import read_run
 
@@ -21,7 +21,7 @@ KEYS = jax.random.split(jax.random.key(0), 2)
 def test_the_cart_learns_on_the_fused_step_with_its_metrics(optimised, monkeypatch):
     blocks = dict(re.findall(r"(?s)```(\w+)\n(.*?)```", (ROOT / "docs/robots.md").read_text()))
     Path("cart.xml").write_text(blocks["xml"])
-    Path("cart.py").write_text(blocks["python"])
+    Path("cart.py").write_text(edited(blocks["python"], blocks["diff"]))
     monkeypatch.syspath_prepend(Path.cwd())
     ppo_nnx.main([*shlex.split(blocks["sh"])[2:], "--fused-step", "on"])
     run = read_run(Path("runs/cart"))

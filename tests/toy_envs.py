@@ -124,6 +124,7 @@ def reporting(info):
 
 
 motor = reporting({"faults/motor": 1})
+styled = reporting({"reward/goal": 2.0, "reward/style": -3.0, "other/figure": 100.0})
 vector_info = reporting({"reward/joints": jnp.ones(2)})
 
 
