@@ -192,7 +192,8 @@ class Judge:
         """Many more nudges, for a batch of copies of one step -> which fields are still not explained."""
         compiled = [partial(self.shake_operations, stride) for stride in self.strides if stride in self.shaken]
         others = [partial(self.shake_operations, stride) for stride in self.strides if stride not in self.shaken]
-        for way in [*compiled, self.nudge_inputs, *others]:
+        ways: list[Callable] = [*compiled, self.nudge_inputs, *others]
+        for way in ways:
             random = np.random.default_rng(1)
             for ulps in ULPS:
                 spread = np.maximum(spread, way(inputs, expected, ulps, random).max(axis=0))
