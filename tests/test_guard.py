@@ -103,13 +103,14 @@ def test_a_long_step_is_explained_by_a_few_of_its_operations_and_refuted_by_all(
         x = jax.random.uniform(key) + 1.1
         for _ in range(20):
             x = x * 1.001 + 0.001
-        return jnp.sin(1000 * x)
+        return 1000 * x % 1
 
-    keys = jax.random.split(jax.random.key(0), 3)
-    right = np.array(jax.vmap(step)(keys))
-    judge, fault = judged(step, (keys,), right + np.float32(1e-3))
-    assert fault is None and judge.shaken_steps > 0 and 1 not in judge.shaken
-    assert judge.fault_of((keys,), right + np.float32([0, 1e3, 0])) and 1 in judge.shaken
+    keys = jax.random.split(jax.random.key(0), 40)
+    rounded = np.array(jax.vmap(step)(keys)) + np.float32(1e-3)
+    judge, fault = judged(step, (keys,), rounded)
+    assert fault is None and judge.shaken_steps < 10 and list(judge.shaken) == [5]  # most shared their batches
+    rounded[7] += 0.5
+    assert judge.fault_of((keys,), rounded).kernel == {"": rounded[7]} and 1 in judge.shaken
 
 
 @pytest.mark.parametrize(

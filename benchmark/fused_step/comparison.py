@@ -167,6 +167,10 @@ class Judge:
             if len(rows := self.filled(in_doubt())):
                 changes = self.nudge_inputs(rows_of(samples.inputs, rows), rows_of(expected, rows), 1, random)
                 np.maximum.at(spread, rows, changes)
+        unmoved = [row for row in in_doubt() if not spread[row].any()]  # as resets are, which have only a key
+        if len(unmoved) > SHARED_NUDGES:
+            for rows in self.filled(np.array(unmoved)).reshape(-1, self.rows):
+                np.maximum.at(spread, rows, self.shake_together(rows_of(samples.inputs, rows), error[rows], random))
 
         for row in in_doubt():
             copies = np.full(self.rows, row)
@@ -205,14 +209,28 @@ class Judge:
     def nudge_inputs(self, inputs: Arrays, expected: Arrays, ulps: int, random: np.random.Generator) -> np.ndarray:
         return errors(expected, self.run(nudged(inputs, ulps, random)))
 
+    def run_shaken(self, stride: int, shakes: np.ndarray, inputs: Arrays) -> list[np.ndarray]:
+        if stride not in self.shaken:
+            step = jax.vmap(partial(shaken, self.jaxpr, stride))
+            self.shaken[stride] = jax.jit(step, compiler_options=self.quick_options)
+        return arrays_of(self.shaken[stride](shakes.astype(np.float32), *inputs))
+
+    def shake_together(self, inputs: Arrays, error: np.ndarray, random: np.random.Generator) -> np.ndarray:
+        """A batch of different steps -> the spread of each."""
+        still = self.run_shaken(self.strides[0], np.zeros((self.rows, SHAKES)), inputs)
+        spread = np.zeros_like(error)
+        for ulps in ULPS[::2]:
+            shakes = random.integers(-ulps, ulps + 1, (self.rows, SHAKES))
+            spread = np.maximum(spread, errors(still, self.run_shaken(self.strides[0], shakes, inputs)))
+            if not unexplained(error, spread).any():
+                break
+        return spread
+
     def shake_operations(
         self, stride: int, inputs: Arrays, expected: Arrays, ulps: int, random: np.random.Generator
     ) -> np.ndarray:
         """Beside its own unshaken row: XLA cannot rewrite log(exp(x)) here, and that is no matter of rounding."""
-        shakes = random.integers(-ulps, ulps + 1, (self.rows, SHAKES)).astype(np.float32)
+        shakes = random.integers(-ulps, ulps + 1, (self.rows, SHAKES))
         shakes[0] = 0
-        if stride not in self.shaken:
-            step = jax.vmap(partial(shaken, self.jaxpr, stride))
-            self.shaken[stride] = jax.jit(step, compiler_options=self.quick_options)
-        after = arrays_of(self.shaken[stride](shakes, *inputs))
+        after = self.run_shaken(stride, shakes, inputs)
         return errors(rows_of(after, np.zeros(self.rows, int)), after)
