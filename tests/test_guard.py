@@ -99,18 +99,19 @@ def test_so_it_is_with_a_random_draw_inside_loops_which_no_nudge_to_the_inputs_c
 def test_a_long_step_is_explained_by_a_few_of_its_operations_and_refuted_by_all(monkeypatch):
     monkeypatch.setattr("fused_step.comparison.FEW", 10)
 
-    def step(key):
+    def step(key, kept):  # as a reset keeps its tally
         x = jax.random.uniform(key) + 1.1
         for _ in range(20):
             x = x * 1.001 + 0.001
-        return 1000 * x % 1
+        return 1000 * x % 1, kept
 
     keys = jax.random.split(jax.random.key(0), 40)
-    rounded = np.array(jax.vmap(step)(keys)) + np.float32(1e-3)
-    judge, fault = judged(step, (keys,), rounded)
+    kept = jnp.full(40, 0.3)
+    rounded = np.array(jax.vmap(step)(keys, kept)[0]) + np.float32(1e-3)
+    judge, fault = judged(step, (keys, kept), (rounded, kept))
     assert fault is None and judge.shaken_steps < 10 and list(judge.shaken) == [5]  # most shared their batches
     rounded[7] += 0.5
-    assert judge.fault_of((keys,), rounded).kernel == {"": rounded[7]} and 1 in judge.shaken
+    assert judge.fault_of((keys, kept), (rounded, kept)).kernel["0"] == rounded[7] and 1 in judge.shaken
 
 
 @pytest.mark.parametrize(

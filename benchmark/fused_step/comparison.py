@@ -167,9 +167,9 @@ class Judge:
             if len(rows := self.filled(in_doubt())):
                 changes = self.nudge_inputs(rows_of(samples.inputs, rows), rows_of(expected, rows), 1, random)
                 np.maximum.at(spread, rows, changes)
-        unmoved = [row for row in in_doubt() if not spread[row].any()]  # as resets are, which have only a key
+        unmoved = np.flatnonzero((unexplained(error, spread) & (spread == 0)).any(axis=1))  # as resets are
         if len(unmoved) > SHARED_NUDGES:
-            for rows in self.filled(np.array(unmoved)).reshape(-1, self.rows):
+            for rows in self.filled(unmoved).reshape(-1, self.rows):
                 np.maximum.at(spread, rows, self.shake_together(rows_of(samples.inputs, rows), error[rows], random))
 
         for row in in_doubt():

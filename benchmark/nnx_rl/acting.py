@@ -94,7 +94,7 @@ def adapted(act: Callable, args: Any, env: Any) -> Callable:
     """A script's `act`, which takes flat and whole observations, for a user's program."""
     act = getattr(env.source[0], "in_own_formats", lambda act: act)(with_checks(act, env))
     read = list(actors_parts(args, env))
-    if len(read) == len(env.entries) or not isinstance(usual := own_observation(env), Mapping):
+    if len(read) == len(env.entries) > 1 or not isinstance(usual := own_observation(env), Mapping):
         return act
     complete = completing(read, dict(items(usual)))
     return lambda obs, first=False, reward=None: act(complete(obs), first, reward)

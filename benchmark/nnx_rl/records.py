@@ -24,6 +24,7 @@ command, versions and a small curve. `python benchmark/reproduce.py --tables` ma
 | --- | --- |
 | Run | The script, its `--env-id` and its flags |
 | Score | The training return, or success rate, over the last 5% of a run: the mean, and then each seed's |
+| Score in `playground` | That of the final greedy evaluation, over 128 episodes |
 | 95% interval | Student's, of that mean. One seed has none |
 | Mark | What the mean must reach, or for a control stay under |
 | Hardware | The machine. Most runs had only one of its cores |
@@ -33,6 +34,7 @@ command, versions and a small curve. `python benchmark/reproduce.py --tables` ma
 | --- | --- |
 | gymnax | The PPO column of the README of RobertTLange/gymnax |
 | CleanRL | The result tables in CleanRL's documentation |
+| Playground | Reported for brax's PPO on MuJoCo Playground's tasks, on a GPU: 50M steps, and 202M for the G1 |
 | Reytuag | The runs of Reytuag/transformerXL_PPO_JAX |
 | Craftax paper | [Matthews et al. 2024](https://arxiv.org/abs/2402.16801), as a return out of 226 |
 """

@@ -1,5 +1,6 @@
 """Draw a robot: as rods, with no screen and no OpenGL, or with its meshes. video.py calls this."""
 
+import atexit
 import itertools
 from collections.abc import Callable
 from typing import Any
@@ -72,6 +73,8 @@ def mesh_painter(model: Any) -> Callable[[Any], np.ndarray]:
         raise ValueError(
             f"meshes are drawn with OpenGL ({error}). With no screen, set MUJOCO_GL=egl or osmesa"
         ) from error
+    atexit.register(renderer.close)  # while its library is still loaded
+    renderer.scene.flags[mujoco.mjtRndFlag.mjRND_SHADOW] = False  # three quarters of a frame's time without a GPU
     data = mujoco.MjData(model)
     camera = mujoco.mj_name2id(model, mujoco.mjtObj.mjOBJ_CAMERA, "track")  # -1, the free one, if there is none
 
