@@ -210,6 +210,7 @@ def test_a_tie_may_fall_either_way(monkeypatch):
     monkeypatch.setitem(onnx_graph.ELEMENTWISE, "abs", "Identity")  # these change many choices,
     monkeypatch.setitem(onnx_graph.ELEMENTWISE, "div", "Mul")  # but no score by more than 1e-6
     env = SimpleNamespace(obs_size=1, choices=(2,), decode=lambda x: x[0], source=(None, None))
+    vars(env).update(id="tied", parts={"": (0, (1,))})
     _, difference = export.to_onnx(env, Tied())
     assert 0 < difference < 1e-6
 

@@ -97,4 +97,5 @@ def test_the_ingredients_learn_together_resume_and_export(trxl):
 
 def test_a_map_with_no_other_values_has_the_encoder_too(trxl):
     args, env = tiny(trxl, "--env-id Breakout-MinAtar --tile-dim 4 --fourier-features 1")
-    assert trxl.Tiles(args, env, nnx.Rngs(0))(jnp.ones((2, 3, env.obs_size))).shape == (2, 3, 10 * 10 * 4 + 8)
+    tiles = trxl.Tiles(args, env, list(env.parts.values()), nnx.Rngs(0))
+    assert tiles(jnp.ones((2, 3, env.obs_size))).shape == (2, 3, 10 * 10 * 4 + 8)
