@@ -152,11 +152,11 @@ SUITES = {
         Task(PPO, "xminigrid/MiniGrid-DoorKey-5x5", "--total-timesteps 2e5 --num-envs 16", 0.98, metric=SUCCESS),
     ],
     "playground": [
-        Task(PPO, GO1, metric=EVALUATED),
-        Task(PPO, GO1, "--env-kwargs randomize False", metric=EVALUATED),
+        Task(PPO, GO1, at_least=24, metric=EVALUATED),
+        Task(PPO, GO1, "--env-kwargs randomize False", at_least=24, metric=EVALUATED),
         Task(PPO, "playground/G1JoystickFlatTerrain", published="23.4 (Playground)", metric=EVALUATED),
-        Task(PPO, "playground/PandaPickCube", metric=EVALUATED_SUCCESS),
-        Task(PPO, "playground/CheetahRun", at_least=700, published="747 (Playground)", metric=EVALUATED),
+        Task(PPO, "playground/PandaPickCube", at_least=0.95, metric=EVALUATED_SUCCESS),
+        Task(PPO, "playground/CheetahRun", at_least=750, published="747 (Playground)", metric=EVALUATED),
         Task(PPO, "playground/WalkerWalk", at_least=900, published="961 (Playground)", metric=EVALUATED),
     ],
     "baselines": [
