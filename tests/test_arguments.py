@@ -192,6 +192,8 @@ def test_every_hyperparameter_changes_the_initial_state_or_the_update(script):
     base, env = tiny(script, f"--env-id toy_envs:mixed {schedules}")
     unchanged, idle, exempt = traced(base, env), [], ("env_id", "env_kwargs", "seed", "total_generations", "recipe")
     assert unchanged == traced(base, env)
+    settings = {"init_std": "", "value_obs_key": "--env-id toy_envs:mixed --policy-obs-key image"}  # that a flag needs
+    settings |= dict.fromkeys(["main_terms", "curriculum_steps"], CURRICULUM)
     transformer = kind(script) != "trxl" or hasattr(script.Memory(base, script.nnx.Rngs(0)), "layers")
     for name, annotation in typing.get_type_hints(script.Args).items():
         bookkeeping = script.MAY_CHANGE.fullmatch(name) and name != "compute_dtype"
@@ -200,8 +202,8 @@ def test_every_hyperparameter_changes_the_initial_state_or_the_update(script):
             if name in getattr(script, "NEEDS", ()):
                 before, on = tiny(script, "--env-id toy_envs:garden --tile-dim 2 --tile-radius 2 --egocentric")
                 program = traced(before, on)
-            if name in ("init_std", "main_terms", "curriculum_steps"):
-                before, on = tiny(script, "" if name == "init_std" else CURRICULUM)
+            if name in settings:
+                before, on = tiny(script, settings[name])
                 program = traced(before, on)
             changed = dataclasses.replace(before, **{name: other_value(before, name, annotation)})
             idle += [name] if traced(changed, on) == program else []
