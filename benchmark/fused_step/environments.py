@@ -159,6 +159,15 @@ class FusedEnv(PlainEnv):
         kernel = self.kernel("step", "episodes", key, envs, action)
         return (kernel.where if kernel else super().advance_if)(wanted, key, envs, action)
 
+    def start(self, key: jax.Array, ended: Any = None, params: dict[str, Any] | None = None) -> Any:
+        """By the reset's kernel, so that XLA never compiles a reset."""
+        if self.plain.abilities.steps_per_world:
+            return self.plain.start(key, ended, params)
+        like = jax.eval_shape(self.plain.start, key, params=params)
+        blank = jax.tree.map(jnp.zeros_like, like)._replace(params=params)
+        kernel = self.kernel("reset", "resets", key, blank)
+        return kernel(key, blank) if kernel else self.plain.start(key, ended, params)
+
     def restart_if(self, done: jax.Array, key: jax.Array, envs: Any) -> Any:
         kernel = self.kernel("reset", "resets", key, envs)
         return (kernel.where if kernel else self.plain.restart_if)(done, key, envs)

@@ -13,7 +13,7 @@ from fused_step.scalars import FLOAT, TRUE, Scalar, combine, const, held_as, var
 
 MAX_UNROLLED_STEPS = 64
 UNROLLED_WORK = 500  # operations that unrolling a scan may add, beyond those that copying its carry would take
-UNROLLED_CARRY = 64  # cells of a carried array of floats, up to which it is taken for a robot's
+UNROLLED_CARRY = 256  # cells of a carried array of floats, up to which it is taken for a robot's
 
 
 def run(block: Block, inputs: Sequence[Array]) -> list[Array]:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from fused_step.memory import Memory
 from fused_step.scalars import TRUE, Scalar, trips_of
-from fused_step.schedule import Break, Put, Repeat, RunningSum, Statement
+from fused_step.schedule import Break, Call, Put, Repeat, Statement
 
 
 def name(x: Scalar) -> str:
@@ -38,8 +38,8 @@ class Listing:
                 return f"{self.memory(memory)}[{name(address)}] {merge or ''}= {name(value)}{condition(when)}"
             case Break():
                 return f"break unless {name(statement.goes_on)}"
-            case RunningSum():
-                return f"cumsum({self.memory(statement.memory)}, {statement.size}){condition(statement.guard)}"
+            case Call(memory, (routine, sizes), guard):
+                return f"{routine}({self.memory(memory)}, {', '.join(map(str, sizes))}){condition(guard)}"
         trips = trips_of(statement.variable)
         head = f"for {name(statement.variable)} < {trips}" if trips else "repeat"
         if total := statement.total:

@@ -67,13 +67,20 @@ class Write:
         return len(self.cells) * (trips_of(self.counter) if self.counter else 1)
 
 
+class Routine(NamedTuple):
+    """A function of runtime.h, which works within one memory."""
+
+    name: str
+    sizes: tuple[int, ...]
+
+
 @dataclass(eq=False)
 class Loop:
     initial: list[Write]
     variable: Scalar | None = None
     goes_on: Scalar = TRUE
     trip: list[Write] = field(default_factory=list)
-    summed: int = 0  # this many cells of a buffer then become their running sums
+    routine: Routine | None = None  # which then works on the buffer
 
 
 def cells_for(address: Position, value: Scalar, when: Scalar = TRUE) -> list[Cell]:

@@ -100,6 +100,8 @@ class Graph:
     flat_indices: dict[tuple, Scalar] = field(default_factory=dict)  # what each index was unravelled from
     tainted: dict[Any, tuple[Scalar, Scalar]] = field(default_factory=dict)  # each as a clean value plus a poison
     sources: dict[Scalar, int] = field(default_factory=dict)  # of each poison, a bit for each
+    spoilers: dict[Scalar, int] = field(default_factory=dict)  # the sources that must be finite for a value to be
+    source_count: int = 0
     poisons: dict[int, Scalar] = field(default_factory=dict)  # by their sources
 
 
@@ -415,6 +417,8 @@ def select(condition: Scalar, a: Scalar, b: Scalar) -> Scalar:
         return condition | b if a.data else ~condition & b
     if a.dtype == BOOL and b.op == "const":
         return ~condition | a if b.data else condition & a
+    if not GRAPH.keeps_signs and is_zero(a) and is_zero(b) and not a.op == b.op == "const":
+        return poison_of(node("select", FLOAT, (condition, a, b)))
     span = (min(a.span[0], b.span[0]), max(a.span[1], b.span[1])) if a.span and b.span else None
     return node("select", a.dtype, (condition, a, b), span=span)
 
@@ -458,6 +462,7 @@ def from_zero(total: Scalar) -> Scalar:
 # collects their poisons, and the two are added only for an operation that would not pass a NaN on.
 
 CLEAN_ZERO = const(0, FLOAT)
+KEEPS_INFINITY = {"add", "sub", "mul", "neg", "fabs", "sqrt", "sin", "cos"}  # or makes a NaN of it
 
 
 def new_poison(x: Scalar, sources: int) -> Scalar:
@@ -467,14 +472,45 @@ def new_poison(x: Scalar, sources: int) -> Scalar:
     return x
 
 
+def spoilers_of(x: Scalar) -> int:
+    found = GRAPH.sources.get(x) or GRAPH.spoilers.get(x)
+    if found is None:
+        found = 0
+        for arg in x.args if x.op in KEEPS_INFINITY else x.args[:1] if x.op == "div" else ():
+            found |= spoilers_of(arg)
+        GRAPH.spoilers[x] = found
+    return found
+
+
 def poison_of(x: Scalar) -> Scalar:
-    poison = node("mul", FLOAT, [x.args[0] if x.op == "neg" else x, CLEAN_ZERO])
-    return poison if poison in GRAPH.sources else new_poison(poison, 1 << len(GRAPH.sources))
+    """It stands for the poisons of what x is made from too, so along a chain of joints only the last is needed."""
+    x = x.args[0] if x.op == "neg" else x
+    poison = node("mul", FLOAT, [x, CLEAN_ZERO])
+    if poison not in GRAPH.sources:
+        GRAPH.spoilers[x] = spoilers_of(x) | 1 << GRAPH.source_count
+        GRAPH.source_count += 1
+        new_poison(poison, GRAPH.spoilers[x])
+    return poison
+
+
+def parts_of(x: Scalar) -> tuple[Scalar, Scalar | None]:
+    """Its clean value, and its poison if it has one."""
+    return GRAPH.tainted.get(x, (x, None))
+
+
+def is_zero(x: Scalar) -> bool:
+    """Or NaN."""
+    return (x.op == "const" and x.dtype == FLOAT and x.data == 0) or x in GRAPH.sources
 
 
 def either_poison(a: Scalar, b: Scalar) -> Scalar:
     sources = GRAPH.sources[a] | GRAPH.sources[b]
     return GRAPH.poisons.get(sources) or new_poison(node("add", FLOAT, [a, b]), sources)
+
+
+def joint_poison(cells: Iterable[Scalar | None]) -> Scalar:
+    poisons = [cell for cell in cells if cell and cell is not CLEAN_ZERO]
+    return reduce(either_poison, poisons) if poisons else CLEAN_ZERO
 
 
 def on_tainted(name: str, a: Scalar, b: Any, tainted: list[Any]) -> Scalar:

@@ -9,7 +9,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from fused_step.memory import Cell, Loop, Memory, Write
+from fused_step.memory import Cell, Loop, Memory, Routine, Write
+from fused_step.poisons import is_joint, rejoin_poisons
 from fused_step.scalars import BOOL, TRUE, Scalar, combine, op, trips_of
 from fused_step.scalars import variable as new_variable
 
@@ -31,9 +32,9 @@ class Break:
 
 
 @dataclass(eq=False)
-class RunningSum:
+class Call:
     memory: Memory
-    size: int
+    routine: Routine
     guard: Scalar = TRUE
 
 
@@ -47,7 +48,7 @@ class Repeat:
     carried: list[Memory] = field(default_factory=list)
 
 
-Statement = Scalar | Put | Break | RunningSum | Repeat  # a scalar stands for its definition
+Statement = Scalar | Put | Break | Call | Repeat  # a scalar stands for its definition
 
 
 def operands(statement: Statement) -> Sequence[Scalar]:
@@ -73,8 +74,8 @@ def memories_read(statement: Statement) -> set[Memory]:
     return {x.data for x in flattened([statement]) if isinstance(x, Scalar) and x.op == "fetch"}
 
 
-def live_writes(results: Sequence[Write]) -> set[Write]:
-    """Those whose cells something reads, directly or on a later trip."""
+def live_items(results: Sequence[Write]) -> set[Item]:
+    """What the results come from. A write is among them if something reads its cells, directly or on a later trip."""
     live: set[Item] = set()
     waiting: list[Item] = list(results)
     unread: dict[tuple[Memory, bool], dict[Any, list[Write]]] = defaultdict(lambda: defaultdict(list))
@@ -91,7 +92,7 @@ def live_writes(results: Sequence[Write]) -> set[Write]:
                 single = len(write.cells) == 1 and address.op == "const"
                 unread[write.memory, initial][address if single else None].append(write)
         waiting.append(loop.goes_on)
-        if loop.summed:  # each sum needs the cells before it
+        if loop.routine:  # it may read any cell
             waiting.extend(loop.initial)
 
     while waiting:
@@ -113,7 +114,13 @@ def live_writes(results: Sequence[Write]) -> set[Write]:
                 wake(item.data, True, address)
         else:
             waiting += item.args
-    return {item for item in live if isinstance(item, Write)}
+    return live
+
+
+def used_by(item: Item) -> Sequence[Scalar]:
+    if isinstance(item, Write):
+        return item.scalars
+    return () if item.op == "loop" or is_joint(item) else item.args
 
 
 def conjuncts(condition: Scalar) -> set[Scalar]:
@@ -134,12 +141,13 @@ def is_long(item: Item) -> bool:
         return item.counter is not None and item.count >= GUARDED_FROM and item.memory.span is None
     if item.op == "reduce":
         return trips_of(item.args[1]) >= GUARDED_FROM
-    return item.op == "loop" and bool(item.data.variable or item.data.summed)
+    return item.op == "loop" and bool(item.data.variable or item.data.routine)
 
 
 class Scheduler:
     def __init__(self, results: Sequence[Write]):
-        self.live = live_writes(results)
+        self.live = live_items(results)
+        rejoin_poisons(x for item in self.live for x in used_by(item))
         self.known_needs: dict[Item, Sequence[Item]] = {}
 
     def alive(self, writes: Iterable[Write]) -> list[Write]:
@@ -230,7 +238,7 @@ class Scheduler:
             return [item]
         loop = item.data
         if not loop.variable:
-            return [RunningSum(loop.initial[0].memory, loop.summed, guard)] if loop.summed else []
+            return [Call(loop.initial[0].memory, loop.routine, guard)] if loop.routine else []
         trip = self.alive(loop.trip)
         body = self.trip(trip, loop.variable, loop.goes_on)
         return [Repeat(loop.variable, body, False, guard, carried=list(dict.fromkeys(x.memory for x in trip)))]

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from fused_step.memory import Memory
 from fused_step.scalars import BOOL, COMPARISONS, FLOAT, INT, KEY, UINT, Scalar, held_as
-from fused_step.schedule import Break, Put, Repeat, RunningSum, Statement, operands
+from fused_step.schedule import Break, Call, Put, Repeat, Statement, operands
 
 ON_ANY_NUMBER = {"add", "sub", "mul", "div", "max", "min"}
 ON_INTEGERS = {"rem", "shl", "shr"}
@@ -102,8 +102,8 @@ class Verifier:
                     self.put(statement)
                 case Break():
                     expect(loop and statement.goes_on.dtype == BOOL, "a break has no loop, or no bool")
-                case RunningSum():
-                    expect(statement.memory in self.written, "memory is summed before it is written")
+                case Call():
+                    expect(statement.memory in self.written, "a routine is given memory that is not written")
                 case Repeat():
                     expect(statement.guard.dtype == BOOL, "a loop's guard is not a bool")
                     self.block(statement.body, statement)

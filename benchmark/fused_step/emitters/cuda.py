@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from fused_step.emitters.text import C_TYPES, Emitter, Source, header
 from fused_step.memory import Memory
 from fused_step.scalars import BOOL, trips_of
-from fused_step.schedule import Put, Repeat, RunningSum, Statement, flattened, memories_read
+from fused_step.schedule import Call, Put, Repeat, Statement, flattened, memories_read
 
 WARP = 32
 WARP_FROM = 512  # trips of one loop
@@ -51,7 +51,7 @@ class Cuda(Emitter):
             return [self.sync(), *super().repeat(statement)[:-1], self.sync(), "}", "SYNC;"]
         alone = isinstance(statement, Put)
         reads = memories_read(statement)
-        writes = {x.memory for x in flattened([statement]) if isinstance(x, Put | RunningSum)}
+        writes = {x.memory for x in flattened([statement]) if isinstance(x, Put | Call)}
         overwrites = any(not (alone and self.written[memory]) for memory in writes & self.written.keys())
         lines = [self.sync()] if reads & self.written.keys() or writes & self.read or overwrites else []
         self.read |= reads

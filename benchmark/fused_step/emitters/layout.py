@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from fused_step.memory import Memory
 from fused_step.scalars import KEY, Scalar
-from fused_step.schedule import Break, Put, Repeat, RunningSum, Statement, flattened, operands
+from fused_step.schedule import Break, Call, Put, Repeat, Statement, flattened, operands
 
 PART_SIZE = 800  # statements
 
@@ -108,7 +108,7 @@ class Layout:
                 continue
             for x in operands(statement):
                 self.read(x, part)
-            if isinstance(statement, Put | RunningSum):
+            if isinstance(statement, Put | Call):
                 self.use(statement.memory)
             elif isinstance(statement, Repeat):
                 self.visit_loop(statement, part)

@@ -71,6 +71,24 @@ template <class T> OUTLINE void cumsum(T* x, int size, int lane) {
   }
 }
 
+// The memory is the result [rows, columns], and then the factors [terms, rows] and [terms, columns].
+// A tile of 4 x 3 sums stays in registers. The last tile along an axis overlaps the one before it.
+template <class T> OUTLINE void matmul(T* result, int rows, int columns, int terms, int lane) {
+  const T* x = result + rows * columns;
+  const T* y = x + terms * rows;
+  const int across = (columns + 2) / 3;
+  FOR_EACH(tile, (rows + 3) / 4 * across) {
+    const int row = min_(tile / across * 4, rows - 4);
+    const int column = min_(tile % across * 3, columns - 3);
+    T sums[12] = {};
+    for (int term = 0; term < terms; term++) {
+      UNROLL for (int k = 0; k < 12; k++) sums[k] += x[term * rows + row + k / 3] * y[term * columns + column + k % 3];
+    }
+    UNROLL for (int k = 0; k < 12; k++) result[(row + k / 3) * columns + column + k % 3] = sums[k];
+  }
+  SYNC;
+}
+
 template <class Word> struct Pair {
   Word first, second;
 };

@@ -8,7 +8,7 @@ import numpy as np
 
 from fused_step.memory import Memory
 from fused_step.scalars import BOOL, FLOAT, INT, KEY, TRUE, UINT, Scalar, trips_of
-from fused_step.schedule import Break, Put, Repeat, RunningSum, Statement
+from fused_step.schedule import Break, Call, Put, Repeat, Statement
 
 C_TYPES = {
     BOOL: "bool",
@@ -152,8 +152,9 @@ class Emitter:
         lines = [f"{self.type(total)} {self.name(total)} = {self.neutral(total)};"] if total else []
         return [*lines, self.guarded(repeat.guard, self.loop_head(repeat) + " {"), *self.body(repeat), "}"]
 
-    def running_sum(self, statement: RunningSum) -> list[str]:
-        return [self.guarded(statement.guard, f"cumsum({self.pointer(statement.memory)}, {statement.size}, lane);")]
+    def call(self, call: Call) -> list[str]:
+        name, sizes = call.routine
+        return [self.guarded(call.guard, f"{name}({self.pointer(call.memory)}, {', '.join(map(str, sizes))}, lane);")]
 
     def statement(self, statement: Statement) -> list[str]:
         match statement:
@@ -163,8 +164,8 @@ class Emitter:
                 return self.put(statement)
             case Break():
                 return [f"if (!{self.any(statement.goes_on)}) break;"]
-            case RunningSum():
-                return self.running_sum(statement)
+            case Call():
+                return self.call(statement)
         return self.repeat(statement)
 
     def block(self, statements: Iterable[Statement]) -> list[str]:

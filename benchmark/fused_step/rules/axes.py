@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from fused_step.arrays import FEW, WRITTEN_OUT, Array, computed_once, in_memory, pick, stack, take
 from fused_step.indices import Index, equal, inner_counter, joined, points, ravel, unravel
-from fused_step.memory import Loop, Memory, Write, cells_for, loop_node
+from fused_step.memory import Loop, Memory, Routine, Write, cells_for, loop_node
 from fused_step.rules.elementwise import each, fit, is_nan, total_order
 from fused_step.rules.registry import DECOMPOSITIONS, RULES, Type, rule
 from fused_step.scalars import (
@@ -106,7 +106,7 @@ def running_sums(x: Array, axis: int) -> Array:
         lines = [running_sums(take(x, across, k), axis - (across < axis)) for k in range(x.shape[across])]
         return stack(lines, across)
     memory = Memory(x.dtype, length + length // 15 + 8)  # the rest is for the totals of its blocks
-    return in_memory(memory, x.shape, x.dtype, loop_node(Loop(x.writes(memory), summed=length)))
+    return in_memory(memory, x.shape, x.dtype, loop_node(Loop(x.writes(memory), routine=Routine("cumsum", (length,)))))
 
 
 def cumulative(how: str, out: Type, x: Array, axis: int, reverse: bool) -> Array:
@@ -157,6 +157,7 @@ def sort(out: Type, *operands: Array, dimension: int, num_keys: int, **_: Any) -
     if not math.prod(out.shape):
         return list(operands)
     keys = [each(sort_key, Type(out.shape, INT), x) for x in operands[:num_keys]]
+    keys = [key.stored() for key in keys] if length > MAX_TERMS else keys
     along = lambda index, k: [*index[:dimension], k, *index[dimension + 1 :]]
 
     def place(index: Index) -> Scalar:
@@ -170,6 +171,7 @@ def sort(out: Type, *operands: Array, dimension: int, num_keys: int, **_: Any) -
         return op("min", op("max", total("add", [length], goes_before, index, unrolled=False), 0), length - 1)
 
     places = Array(out.shape, place)
+    places.costly = length > MAX_TERMS
     places.unrolled = length <= MAX_TERMS and places.size <= MAX_SORTED
 
     def chosen(x: Array, index: Index) -> Scalar:

@@ -1,77 +1,35 @@
-"""Matrix products, convolutions, and the factorisations of small matrices, which are written out."""
+"""Convolutions, and the factorisations of small matrices, which are written out."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from fused_step.arrays import Array, computed_once, in_memory, of_scalars, pick, scalars_of
-from fused_step.indices import Index, equal, joined, points, unravel
-from fused_step.memory import Cell, Loop, Memory, Write, loop_node
+from fused_step.arrays import Array, computed_once, of_scalars, pick, scalars_of
+from fused_step.indices import Index, equal, joined
 from fused_step.rules.axes import total
-from fused_step.rules.elementwise import absolute, fit, reciprocal
+from fused_step.rules.elementwise import absolute, fit, is_nan, reciprocal
 from fused_step.rules.moves import pad
 from fused_step.rules.registry import Type, rule
 from fused_step.scalars import (
     BOOL,
-    FALSE,
+    CLEAN_ZERO,
     FLOAT,
     Scalar,
     const,
     convert,
-    counter,
     from_zero,
     held_as,
+    joint_poison,
     op,
+    parts_of,
     require,
     select,
 )
 
 MAX_MATRIX = 64  # rows of one that is factorised
-LOOP_FROM = 1500  # multiplications from which a product is a loop over rows
-MAX_LOOP_BODY = 1024
 MAX_CONVOLUTION = 2**22  # multiplications
-
-
-@rule("dot_general")
-def dot_general(out: Type, x: Array, y: Array, dimension_numbers: Any, **_: Any) -> Array:
-    (x_summed, y_summed), (x_batch, y_batch) = dimension_numbers
-    sizes = [x.shape[axis] for axis in x_summed]
-    terms = math.prod(sizes)
-    require(out.dtype != BOOL, "dot_general in bool")
-    dtype = held_as(out.dtype)
-    x_end = len(x.shape) - len(x_summed)
-
-    def cell(index: Index) -> Scalar:
-        batch = index[: len(x_batch)]
-
-        def product(inner: Index) -> Scalar:
-            left = x.at(joined([*x_summed, *x_batch], [*inner, *batch], index[len(batch) : x_end]))
-            right = y.at(joined([*y_summed, *y_batch], [*inner, *batch], index[x_end:]))
-            return convert(left, dtype) * convert(right, dtype)
-
-        return fit(total("add", sizes, product, index, unrolled=terms <= 128), out.dtype) if terms else const(0, dtype)
-
-    size = math.prod(out.shape)
-    if terms <= 6 or size <= 6 or size * terms < LOOP_FROM:
-        result = Array(out.shape, cell)
-        result.unrolled |= size <= MAX_LOOP_BODY
-        return result
-    rows = math.prod(out.shape[:x_end])
-    if rows < 4 or size // rows * terms > MAX_LOOP_BODY:
-        return by_rows(out, cell, len(out.shape))
-    return by_rows(out, cell, x_end)
-
-
-def by_rows(out: Type, cell: Callable[[Index], Scalar], row_axes: int) -> Array:
-    rows = math.prod(out.shape[:row_axes])
-    trip = counter(rows)
-    row = unravel(trip, out.shape[:row_axes])
-    columns = points(out.shape[row_axes:])
-    cells = [Cell(trip * len(columns) + number, cell([*row, *column])) for number, column in enumerate(columns)]
-    memory = Memory(held_as(out.dtype), rows * len(columns))
-    return in_memory(memory, out.shape, memory.dtype, loop_node(Loop([Write(memory, cells, trip)])))
 
 
 @rule("conv_general_dilated")
@@ -133,7 +91,10 @@ def cholesky(out: Type, x: Array) -> Array:
     """From the lower triangle. As in JAX, a matrix that is not positive definite gives NaN there."""
     batch = matrices(x, "cholesky")
     for a in batch:
-        failed = FALSE
+        lower = np.tril_indices(len(a))
+        clean, poisons = zip(*map(parts_of, a[lower]), strict=True)
+        a[lower] = clean
+        failed = is_nan(joint_poison(poisons))  # as a NaN anywhere would reach the diagonal
         for j in range(len(a)):
             failed |= ~op("lt", const(0, FLOAT), a[j, j])
             a[j, j] = op("sqrt", a[j, j])
@@ -141,8 +102,7 @@ def cholesky(out: Type, x: Array) -> Array:
             a[j + 1 :, j] *= reciprocal(a[j, j])
             for i in range(j + 1, len(a)):
                 a[i, j + 1 : i + 1] -= a[j + 1 : i + 1, j] * a[i, j]
-        for index in zip(*np.tril_indices(len(a)), strict=True):
-            a[index] = select(failed, const(np.nan, FLOAT), a[index])
+        a[lower] += select(failed, const(np.nan, FLOAT), CLEAN_ZERO) * 0
     return of_scalars(batch.reshape(out.shape))
 
 
