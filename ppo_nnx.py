@@ -49,6 +49,9 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Annotated, Any, Literal, NamedTuple, get_args, get_type_hints
 
+if __name__ == "__main__" and find_spec("nnx_rl"):
+    import_module("nnx_rl.starting").begin()  # shows what the start is waiting for
+
 import distrax
 import jax
 import jax.numpy as jnp
@@ -595,8 +598,7 @@ def update(args: Args, env: Env, state: TrainState) -> tuple[TrainState, Metrics
 
 
 # ==== The fold ====
-# What follows is the same in every script, and a fork does not edit it. It calls `Policy`, `init`
-# and `update`, saves the TrainState, and logs the metrics. docs/forking.md lists what it offers.
+# The rest is the same in every script, and a fork does not edit it. See docs/forking.md.
 
 # ---- Rollouts (repeated) ----
 
@@ -973,7 +975,8 @@ def make_brax(name: str, max_steps_in_episode: int = 1000, **options: Any) -> tu
 
     class Brax(environment.Environment):  # brax's own wrappers replay one start
         brax = import_module("brax.envs").get_environment(name, **{"backend": "positional"} | options)
-        observation_space = lambda self, params: spaces.Box(-np.inf, np.inf, (self.brax.observation_size,))
+        obs_shape = jax.eval_shape(brax.reset, jax.random.key(0)).obs.shape
+        observation_space = lambda self, params: spaces.Box(-np.inf, np.inf, self.obs_shape)
         action_space = lambda self, params: spaces.Box(-1.0, 1.0, (self.brax.action_size,))
         is_truncated = lambda self, state, params: state[1] >= params.max_steps_in_episode
 
@@ -1053,7 +1056,7 @@ def evaluate(env: Env, policy: Policy, episodes: int, seed: int, greedy: bool) -
     tallies = [jitted(jax.device_get(policy), key, min(episodes, 256), greedy) for key in keys]
     tally = jax.tree.map(lambda *rows: np.concatenate(rows)[:episodes], *tallies)
     raise_faults(tally.faults | env.kernel_faults(policy, True), "in evaluation", tally.broken.sum(), episodes)
-    metrics = episode_metrics(env, jax.device_put(tally.episodes)) | {"nan_episodes": tally.broken.sum()}
+    metrics = jax.jit(partial(episode_metrics, env))(tally.episodes) | {"nan_episodes": tally.broken.sum()}
     return {f"eval/{name.removeprefix('charts/')}": float(x) for name, x in metrics.items() if np.isfinite(x)}
 
 
@@ -1480,11 +1483,11 @@ def build(args: Args, env: Env) -> tuple[Any, Any]:
     specs: Any = TrainState._make(jax.P(AXIS) if x == "actors" else jax.P() for x in TrainState._fields)
     layout = jax.tree.map(partial(jax.NamedSharding, mesh), specs)
 
-    def sharded(state: TrainState) -> tuple[TrainState, Any]:
+    def sharded(state: TrainState, **rates: float) -> tuple[TrainState, Any]:
         # In jax 0.11.2 an empty array cannot enter shard_map: it is padded, or kept inside by the jit.
         pad = lambda x: x if x.size else jnp.zeros(np.maximum(x.shape, 1), x.dtype)
         trim = lambda x, whole: x if whole.size else x[tuple(map(slice, whole.shape))]
-        local = jax.jit(lambda padded: reported_update(args, env, jax.tree.map(trim, padded, state)))
+        local = jax.jit(lambda padded: reported_update(replace(args, **rates), env, jax.tree.map(trim, padded, state)))
         mapped = jax.shard_map(local, mesh=mesh, in_specs=(specs,), out_specs=(specs, jax.P()), check_vma=False)
         return mapped(jax.tree.map(pad, state))
 

@@ -19,7 +19,7 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
-from extra_envs import ids
+from extra_envs import ids, imports
 from extra_envs.options import Called, UsageError, call, set_parameters, with_numbers
 
 __all__ = ["UsageError", "adapt", "make", "make_plain"]
@@ -88,7 +88,10 @@ def factory_of(env_id: str, find_factory: Callable) -> Callable | None:
 
 def adapt(env_id: str, options: dict[str, Any], revision: int, find_factory: Callable) -> tuple[str, Any, Any]:
     """The id as its library spells it, and a plain gymnax environment with its parameters."""
-    from extra_envs import gymnax, nesting
+    with imports.deferring("matplotlib", "matplotlib.pyplot", "seaborn"):  # which gymnax needs only to draw
+        from extra_envs import gymnax, nesting
+    if imports.OWN_PROCESS and env_id.lower().startswith(("brax/", "playground/")):
+        import_module("extra_envs.brax").import_mjx_without_warp()
 
     gymnax.require_modern()
     env_id = ids.spelled(env_id)

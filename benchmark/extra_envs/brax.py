@@ -1,11 +1,22 @@
 """What brax needs before it works with this JAX."""
 
+import contextlib
+import sys
 from collections.abc import Callable
 from functools import partial
 from importlib import import_module
 from types import SimpleNamespace
 
 import jax.numpy as jnp
+
+
+def import_mjx_without_warp() -> None:
+    """Its Warp back end, which cannot be trained on, is most of its import. MJX prints that it is missing."""
+    if "warp" not in sys.modules:
+        sys.modules["warp"] = None  # type: ignore[assignment]
+        with contextlib.redirect_stdout(None):
+            import_module("mujoco.mjx")
+        del sys.modules["warp"]
 
 
 def mend_fluids() -> None:

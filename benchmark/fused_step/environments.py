@@ -1,6 +1,7 @@
 """A script's environment with other ways to step. All that is not defined here is the wrapped environment's."""
 
 import copy
+import logging
 import math
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -106,6 +107,7 @@ class FusedEnv(PlainEnv):
         self.rehearsal = None if has_taps() else Rehearsal(self)
 
     def add_kernel(self, method: str, judge: Judge) -> Kernel:
+        logging.getLogger("start-up").info(f"Compiling the environment's {method} to a kernel")
         kernel = Kernel(method_of(self.plain, method), judge, self.target)
         leaves, structure = jax.tree.flatten(judge.args)
         self.kernels[method, structure, *leaves] = kernel

@@ -1,6 +1,6 @@
 """What a script's `Run` does only with nnx-rl installed.
 
-That is --init-from, a check of the memory, going on after damage, format 1, and a record of the run's past.
+That is a short start, --init-from, a check of the memory, going on after damage, format 1, and a record of its past.
 """
 
 import contextlib
@@ -13,6 +13,7 @@ import time
 import zipfile
 from collections.abc import Iterator
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,7 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from nnx_rl import history, memory
+from nnx_rl import compiling, history, memory, starting
 from nnx_rl.first_policy import first_policy
 from nnx_rl.old_formats import read_checkpoint
 from nnx_rl.trust import mark_as_trained_here
@@ -93,14 +94,21 @@ def careful(plain: Any) -> Any:
             return contextlib.nullcontext()
 
         def compiled(self, jitted: Any, argument: Any) -> Any:
+            is_init = not compiling.holds_a_state(script, argument)
+            phase = "Compiling the first state" if is_init else "Compiling the update"
+            starting.phase(phase)
             if isinstance(argument, script.TrainState):
+                traced, rates = compiling.traced_update(jitted, argument, compiling.rates_of(script, self.args))
                 before = script.leaves_by_name(argument).keys()
-                new = ", ".join(sorted(before ^ script.leaves_by_name(jitted.eval_shape(argument)[0]).keys()))
+                new = ", ".join(sorted(before ^ script.leaves_by_name(traced.out_info[0]).keys()))
                 script.require(not new, f"init and update must give the same state, but differ in {new}")
-            program = super().compiled(jitted, argument)
+            else:
+                traced, rates = jitted.trace(argument), {}
+            starting.phase(phase)  # tracing may have built a kernel
+            program = compiling.compiled(traced, runs_once=is_init)
             need, limit = memory.needed(program) / 2**30, memory.available() / 2**30
             script.require(need <= limit, f"these sizes need {need:,.1f} GiB, and this job has {limit:,.1f}")
-            return program
+            return partial(program, **rates)
 
         def restore(self, state: Any, paths: list[Path]) -> Any:
             """From the newest checkpoint that can be read. Nothing changes in the directory yet."""
@@ -148,6 +156,7 @@ def careful(plain: Any) -> Any:
                 script.say(f"Warning: {self.dir / 'metrics.jsonl'} has lost {lost} of its rows.")
                 script.write_file(self.dir / f"damaged-metrics-{time.time():.0f}.jsonl", log)
             super().begin()
+            starting.end()
             if history.ENV_SOURCE in self.sources:
                 script.write_file(self.dir / history.ENV_SOURCE, self.sources[history.ENV_SOURCE])
             if self.converted and jax.process_index() == 0:
