@@ -454,10 +454,10 @@ TURNS = (-1, 1, 0, 2)  # the quarter turns that bring each direction to the top
 SEEN_AS = np.eye(4)[[[2, 3, 1, 0], [3, 2, 0, 1], [0, 1, 2, 3], [1, 0, 3, 2]]]  # [facing, direction, after that turn]
 
 
-def turn(tiles: Array, facing: Array) -> Array:
-    """Square maps [N, S, S, C], each with the direction that is one-hot in facing [N, 4] at the top."""
-    views = [facing[:, i, None, None, None] * jnp.rot90(tiles, turns, axes=(1, 2)) for i, turns in enumerate(TURNS)]
-    return sum(views[1:], views[0])
+def turned_places(size: int, facing: Array, mirrored: Array | bool) -> Array:
+    """The numbers [N, S, S] of a square map's tiles, with the direction that is one-hot in facing [N, 4] at the top."""
+    views = np.stack([np.rot90(np.arange(size**2).reshape(size, size), turns) for turns in TURNS])
+    return jnp.where(mirrored, views[..., ::-1], views)[facing.argmax(-1)]
 
 
 class Tiles(nnx.Module):
@@ -477,7 +477,6 @@ class Tiles(nnx.Module):
         if radius := args.tile_radius:
             where = where[shape[0] // 2 - radius :, shape[1] // 2 - radius :][: 2 * radius + 1, : 2 * radius + 1]
         self.rows = tuple((int(row.min()), int(row.max()) + 1) for row in where)
-        self.shape = where.shape
         self.frequencies = tuple(math.pi * 2**i for i in range(args.fourier_features))
         embedding = partial(nnx.Linear, shape[2], kernel_init=nnx.initializers.normal(0.5), rngs=rngs)
         self.tile = embedding(args.tile_dim)
@@ -489,19 +488,18 @@ class Tiles(nnx.Module):
     def __call__(self, obs: Array, mirrored: Array | bool = False) -> Array:
         flat = obs.reshape(-1, obs.shape[-1])  # [N, size]
         rows = [flat[:, start:end] for start, end in self.rows]  # on a CPU, faster than one slice of the map
-        tiles = jnp.stack(rows, axis=1).reshape(-1, *self.shape)  # [N, height, width, channels]
-        embedded = nnx.relu(self.tile(tiles))
+        tiles = jnp.stack(rows, axis=1).reshape(len(flat), -1, self.tile.in_features)  # [N, tiles, channels]
+        embedded = self.tile(tiles)
 
         values = flat[:, np.array(self.others)] if self.others else jnp.zeros((len(flat), 1))
         waves = [wave for f in self.frequencies for wave in (jnp.sin(f * values), jnp.cos(f * values) - 1)]
         summary = self.norm(self.values(jnp.concatenate([values, *waves], axis=-1)))
         if self.facing and self.ahead:
-            facing = flat[:, self.facing : self.facing + 4] > 0
-            embedded = turn(embedded, facing)
-            embedded = jnp.where(mirrored, embedded[:, :, ::-1], embedded)
-            around = slice(len(rows) // 2 - 1, len(rows) // 2 + 2)
-            summary += self.ahead(turn(tiles[:, around, around], facing)[:, 0, 1])  # most actions work on this tile
-        features = [embedded.reshape(len(flat), -1), 2 * nnx.relu(summary)]
+            places = turned_places(len(rows), flat[:, self.facing : self.facing + 4], mirrored)
+            embedded = embedded[np.arange(len(flat))[:, None, None], places]
+            ahead = places[:, len(rows) // 2 - 1, len(rows) // 2]  # most actions work on this tile
+            summary += self.ahead(tiles[np.arange(len(flat)), ahead])
+        features = [nnx.relu(embedded).reshape(len(flat), -1), 2 * nnx.relu(summary)]
         return jnp.concatenate(features, axis=-1).reshape(*obs.shape[:-1], -1)
 
 

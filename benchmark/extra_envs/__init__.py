@@ -88,7 +88,7 @@ def factory_of(env_id: str, find_factory: Callable) -> Callable | None:
 
 def adapt(env_id: str, options: dict[str, Any], revision: int, find_factory: Callable) -> tuple[str, Any, Any]:
     """The id as its library spells it, and a plain gymnax environment with its parameters."""
-    with imports.deferring("matplotlib", "matplotlib.pyplot", "seaborn"):  # which gymnax needs only to draw
+    with imports.deferring("matplotlib", "matplotlib.colors", "matplotlib.pyplot", "seaborn"):  # for gymnax to draw
         from extra_envs import gymnax, nesting
     if imports.OWN_PROCESS and env_id.lower().startswith(("brax/", "playground/")):
         import_module("extra_envs.brax").import_mjx_without_warp()

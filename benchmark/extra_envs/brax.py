@@ -9,12 +9,14 @@ from types import SimpleNamespace
 
 import jax.numpy as jnp
 
+from extra_envs.imports import deferring
+
 
 def import_mjx_without_warp() -> None:
     """Its Warp back end, which cannot be trained on, is most of its import. MJX prints that it is missing."""
     if "warp" not in sys.modules:
         sys.modules["warp"] = None  # type: ignore[assignment]
-        with contextlib.redirect_stdout(None):
+        with contextlib.redirect_stdout(None), deferring("scipy.ndimage"):  # for trimesh's voxels
             import_module("mujoco.mjx")
         del sys.modules["warp"]
 

@@ -32,7 +32,7 @@ def deferring(*names: str) -> Iterator[None]:
     for name in names if not any(name in sys.modules for name in names) else ():
         sys.modules[name] = Deferred(name)
         package, _, last = name.rpartition(".")
-        if package:
+        if package in names:
             setattr(sys.modules[package], last, sys.modules[name])
     try:
         yield

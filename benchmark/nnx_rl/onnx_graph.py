@@ -141,6 +141,8 @@ class Graph:
             return self.product(inputs[0], inputs[1], params["dimension_numbers"])
         if name == "conv_general_dilated":
             return None if isinstance(inputs[1], Tensor) else self.convolution(x, np.asarray(inputs[1]), params, result)
+        if name == "gather":
+            return self.gather(x, inputs[1], params)
         if name == "dynamic_slice":
             cells = node("GatherElements", self.flat(x), self.window(x.shape, result.shape, inputs[1:]), axis=1)
             return node("Reshape", cells, np.array([0, *result.shape], np.int64))
@@ -191,6 +193,19 @@ class Graph:
             first = self.node("Clip", self.flat(start), np.int32(0), np.int32(shape[axis] - sizes[axis]))
             positions = self.node("Add", positions, self.node("Mul", first, np.int32(math.prod(shape[axis + 1 :]))))
         return positions
+
+    def gather(self, x: Any, indices: Any, params: dict[str, Any]) -> str | None:
+        """As in `x[i, j]`, where computed indices choose along the first axes."""
+        axes, count = params["dimension_numbers"], indices.shape[-1]
+        first = tuple(range(count))
+        last = tuple(range(len(indices.shape) - 1, len(indices.shape) - 1 + len(x.shape) - count))
+        is_plain = axes.start_index_map == axes.collapsed_slice_dims == first and axes.offset_dims == last
+        is_whole = tuple(params["slice_sizes"][count:]) == x.shape[count:] and params["mode"].name != "FILL_OR_DROP"
+        if not (is_plain and is_whole and isinstance(indices, Tensor)):
+            return None
+        inside = self.node("Min", self.node("Max", indices.name, np.int32(0)), np.array(x.shape[:count], np.int32) - 1)
+        wide = self.node("Cast", inside, to=onnx.TensorProto.INT64)
+        return self.node("GatherND", self.shaped(x, x.shape), wide, batch_dims=int(isinstance(x, Tensor)))
 
     def product(self, x: Any, y: Any, axes: Any) -> str:
         (x_summed, y_summed), (x_batch, y_batch) = axes
