@@ -170,7 +170,8 @@ PRESETS = {  # every row that matches --env-id applies, in this order
     "brax/*": f"{CONTROL} --total-timesteps 5e7 --learning-rate 3e-4 --ent-coef 0",
     "playground/*": f"{CONTROL} --total-timesteps 5e7 --ent-coef 0",
     "playground/Go1Joystick*": f"{JOYSTICK} --total-timesteps 1.2e7 --env-kwargs pert_config.enable True",
-    "playground/G1Joystick*": f"{JOYSTICK} feet_phase --total-timesteps 1.2e7",
+    "playground/G1Joystick*": f"""{JOYSTICK} feet_phase orientation --total-timesteps 2e7 --gae-lambda 0.9
+        --ent-coef 0.002 --curriculum-steps 1e7 1.6e7""",
     "playground/PandaPickCube": f"{SMALL_ROBOT} --total-timesteps 8e6 --num-steps 150 --gamma 0.97 --ent-coef 0.002",
     "playground/CheetahRun": f"{SMALL_ROBOT} --total-timesteps 6e6",
     "playground/WalkerWalk": f"{SMALL_ROBOT} --total-timesteps 3e6",
