@@ -1434,7 +1434,7 @@ def build(args: Args, env: Env) -> tuple[Any, Any]:
     specs: Any = TrainState._make(jax.P(AXIS) if x == "actors" else jax.P() for x in TrainState._fields)
     layout = jax.tree.map(partial(jax.NamedSharding, mesh), specs)
 
-    def sharded(state: TrainState, **rates: float) -> tuple[TrainState, Any]:
+    def sharded(state: TrainState, **rates: Any) -> tuple[TrainState, Any]:
         # In jax 0.11.2 an empty array cannot enter shard_map: it is padded, or kept inside by the jit.
         pad = lambda x: x if x.size else jnp.zeros(np.maximum(x.shape, 1), x.dtype)
         trim = lambda x, whole: x if whole.size else x[tuple(map(slice, whole.shape))]

@@ -4,6 +4,7 @@
     python benchmark/speed.py ppo_nnx --env-id Breakout-MinAtar --peer rejax --peer-python rejax-env/bin/python
     python benchmark/speed.py ppo_nnx --env-id brax/ant --peer plain
     python benchmark/speed.py ppo_nnx --env-id brax/ant --step
+    python benchmark/speed.py ppo_nnx --env-id brax/ant --start-up --against 7c55ad5
     JAX_PLATFORMS=cpu python benchmark/speed.py ppo_trxl_nnx --env-id craftax --fused-step on --kernels
 
 Flags that this tool does not know go to the script. Rates leave compilation out.
@@ -19,16 +20,18 @@ import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import asdict, replace
+from pathlib import Path
 from typing import Any
 
 import jax
-from measuring import kernels, step_speed
+from measuring import c_peers, kernels, start_up, step_speed
+from nnx_rl import compiling
 from nnx_rl.cli import new_parser, run_tool, user_path
 from nnx_rl.machine import git_commit, hardware
 from nnx_rl.places import ROOT
 from nnx_rl.scripts import load_script
 
-PEERS = ("plain", "rejax", "rejax-grid", "brax-ppo", "evorl-impala", "evosax", "brax-es")
+PEERS = ("plain", "rejax", "rejax-grid", "brax-ppo", "evorl-impala", "evosax", "brax-es", *c_peers.PEERS)
 
 
 def peak_memory_gib() -> float:
@@ -51,13 +54,15 @@ def median_seconds(call: Callable[[], Any], repeats: int) -> float:
 def time_training(script: Any, args: Any, env: Any, repeats: int) -> tuple[Any, dict[str, float]]:
     started = time.perf_counter()
     init, update = script.build(args, env)
-    state = init(jax.random.key(args.seed))
-    compiled = update.lower(state).compile()
+    key = jax.random.key(args.seed)
+    state = compiling.compiled(init.trace(key), runs_once=True)(key)
+    traced, rates = compiling.traced_update(script, args, env, update, state)
+    compiled = compiling.compiled(traced, runs_once=False)
     compile_seconds = time.perf_counter() - started
-    state, _ = jax.block_until_ready(compiled(state))
+    state, _ = jax.block_until_ready(compiled(state, **rates))
     steps, started = [], time.perf_counter()
     for _ in range(repeats):  # back to back, as in training
-        state, (_, tally) = compiled(state)
+        state, (_, tally) = compiled(state, **rates)
         steps.append(tally.steps)
     jax.block_until_ready(state)
     seconds, memory = time.perf_counter() - started, compiled.memory_analysis()
@@ -121,21 +126,35 @@ def time_plain(options: argparse.Namespace, flags: list[str]) -> dict[str, float
     return {"steps_per_second": figures["training_steps_per_second"]} | {name: figures[name] for name in kept}
 
 
+def beside(peers: dict[str, dict[str, float]], ours: str, rate: float) -> dict[str, float]:
+    figures: dict[str, float] = {}
+    for peer, theirs in peers.items():
+        figures |= {f"{peer}_{name}": value for name, value in theirs.items()}
+        figures[f"{ours}_over_{peer}"] = rate / theirs["steps_per_second"]
+    return figures
+
+
 def measure(script: Any, args: Any, options: argparse.Namespace, flags: list[str]) -> dict[str, Any]:
     if options.kernels:
         return kernels.count(script, args)
     if options.start_up:
-        return step_speed.start_up_figures(script.__file__, flags)
-    if options.step:
-        args, env = script.set_up(replace(args, fused_step="off"))
-        return step_speed.step_figures(env, getattr(args, "num_envs", 0) or args.pop_size, options.repeats)
+        return start_up.start_up_figures(Path(script.__file__), args, flags, options.against, options.repeats)
+    if options.short_run:
+        return start_up.short_run_figures(Path(script.__file__), args, flags)
 
     peers = {}  # they go first, before this process takes the accelerator's memory
     for peer in options.peer:
-        if peer == "plain":
+        if peer in c_peers.PEERS:
+            peers[peer] = {"steps_per_second": c_peers.PEERS[peer](options.peer_program, args)}
+        elif peer == "plain":
             peers[peer] = time_plain(options, flags)
         else:
             peers[peer] = time_peer(peer, options.peer_python, args, options.peer_repeats)
+    if options.step:
+        args, env = script.set_up(replace(args, fused_step="off"))
+        rows = getattr(args, "num_envs", 0) or args.pop_size
+        figures = step_speed.step_figures(env, rows, options.repeats, plain=not options.fused_only)
+        return figures | beside(peers, "fused", figures["fused_steps_per_second"])
     started = time.perf_counter()
     args, env = script.set_up(args)
     figures = {"set_up_seconds": time.perf_counter() - started}  # with the fused step's building and comparison
@@ -145,10 +164,7 @@ def measure(script: Any, args: Any, options: argparse.Namespace, flags: list[str
     if not options.training_only:
         figures |= time_parts(script, args, env, state, figures["update_seconds"], options.repeats)
         figures["training_over_environment"] = rate / figures["environment_steps_per_second"]
-    for peer, theirs in peers.items():
-        figures |= {f"{peer}_{name}": value for name, value in theirs.items()}
-        figures[f"training_over_{peer}"] = rate / theirs["steps_per_second"]
-    return figures
+    return figures | beside(peers, "training", rate)
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -161,15 +177,25 @@ def main(argv: list[str] | None = None) -> None:
         "--peer", choices=PEERS, action="append", default=[], help="also time this library, or plain: us unfused"
     )
     parser.add_argument("--peer-python", default=sys.executable, help="the Python that has the peer")
+    parser.add_argument("--peer-program", type=user_path, help="the benchmark of rltools or craftax-c, as built")
     parser.add_argument("--peer-repeats", type=int, help="updates of a peer to time; default --repeats")
     parser.add_argument("--step", action="store_true", help="time only the environment's step, fused and plain")
-    parser.add_argument("--start-up", action="store_true", help="time only a run's start, with and without caches")
+    parser.add_argument("--fused-only", action="store_true", help="with --step, leave the plain step out")
+    parser.add_argument("--start-up", action="store_true", help="time a run's start, cold and warm, and its steps/s")
+    parser.add_argument("--against", metavar="COMMIT", help="with --start-up, time that commit too")
+    parser.add_argument("--short-run", action="store_true", help="time a whole run of two updates, cold and warm")
     parser.add_argument("--kernels", action="store_true", help="time nothing, but count the kernels for an H100")
     parser.add_argument("--json", type=user_path, help="also write the figures to this file")
     options, flags = parser.parse_known_args(argv)
     options.peer_repeats = options.repeats if options.peer_repeats is None else options.peer_repeats
     if min(options.repeats, options.peer_repeats) < 1:
         raise ValueError("--repeats and --peer-repeats must be at least 1")
+    if options.against and not options.start_up:
+        raise ValueError("--against needs --start-up")
+    if c_peers.PEERS.keys() & set(options.peer) and not options.peer_program:
+        raise ValueError("a peer in C needs --peer-program; docs/benchmarks.md says which")
+    if options.step and set(options.peer) - {"craftax-c"} or not options.step and "craftax-c" in options.peer:
+        raise ValueError("--step goes with --peer craftax-c, and the other peers are for training")
     script = load_script(options.script)
     args = script.parse_args(flags)
     figures = measure(script, args, options, flags)

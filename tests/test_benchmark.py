@@ -2,6 +2,7 @@
 
 import json
 import shlex
+from dataclasses import replace
 from pathlib import Path
 
 import actor_lag
@@ -10,6 +11,7 @@ import jax.numpy as jnp
 import pytest
 import speed
 from helpers import ROOT, kind, tiny_flags
+from measuring import c_peers, start_up
 from nnx_rl import records
 from nnx_rl.commands import reproduce
 from nnx_rl.estimates import mean_of
@@ -107,6 +109,30 @@ def test_the_speed_tool_times_the_step_fused_and_plain(one_script, monkeypatch):
     speed.main([one_script.__file__, *tiny_flags(one_script), "--step", "--repeats", "1", "--json", "speed.json"])
     figures = json.loads(Path("speed.json").read_text())
     assert figures["fused_over_plain"] == figures["fused_steps_per_second"] / figures["plain_steps_per_second"] > 0
+
+
+def test_the_speed_tool_reads_a_peer_in_c_and_refuses_other_work():
+    Path("peer").write_text("#!/bin/sh\necho 'Time: 0.5s'; echo 'PPO steps: 75'\n")
+    Path("peer").chmod(0o755)
+    args = load_script("ppo_nnx").Args(**c_peers.RLTOOLS_WORK)
+    assert c_peers.rltools(Path("peer").resolve(), args) == 75 * 4096 / 0.5
+    with pytest.raises(ValueError, match="needs ppo_nnx with num_envs=4$"):
+        c_peers.rltools(Path("peer").resolve(), replace(args, num_envs=8))
+    with pytest.raises(ValueError, match="does not print SPS="):
+        c_peers.craftax_c(Path("peer").resolve(), replace(args, env_id="craftax"))
+
+
+def test_the_speed_tool_times_a_process_to_its_first_row_and_names_a_failure():
+    rows = [{"global_step": 10 * n, "charts/SPS": 10 * n / (3 + 2 * n)} for n in (1, 2, 3)]
+    text = "".join(json.dumps(row) + "\n" for row in rows)
+    Path("good.py").write_text(f"import sys; open(sys.argv[-1] + '/metrics.jsonl', 'w').write({text!r})")
+    Path("bad.py").write_text("raise SystemExit('no such flag')")
+    figures = start_up.figures_of(start_up.Version(Path("good.py"), Path()), [], ["--seed", "2"], 2)
+    assert figures["warm_steps_per_second"] == pytest.approx(5) and figures["changed_start_seconds"] > 0
+    with pytest.raises(ValueError, match="has failed: no such flag"):
+        start_up.figures_of(start_up.Version(Path("bad.py"), Path()), [], [], 2)
+    with pytest.raises(ValueError, match="--against nowhere is not a commit"):
+        start_up.at_commit("nowhere", Path("ppo_nnx.py"), Path("copy"))
 
 
 def test_proof_of_memory_follows_its_rules(one_script):

@@ -88,7 +88,8 @@ def unlimited():
 
 
 @pytest.mark.slow
-def test_a_lone_copy_resumes_evaluates_and_acts_as_one_with_the_packages(script, request):
+def test_a_lone_copy_resumes_evaluates_and_acts_as_one_with_the_packages(script, request, monkeypatch):
+    monkeypatch.setattr("nnx_rl.compiling.rates_of", lambda *_: {})  # constants, as a lone copy has them
     flags = "--env-id toy_envs:masked --eval-episodes 2"
     expected = train(script, "installed", flags)
     request.getfixturevalue("no_packages")

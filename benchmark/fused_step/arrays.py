@@ -96,6 +96,8 @@ class Array:
             return self.at([known(k) for k in index])
         if self.kind != "computed" and self.size > SMALL:
             return self.cell(index)
+        if self.copy and GRAPH.simd:
+            return self.copy.at(index)
         counters = counters_in(scope_of(index))
         self.asked += math.prod(trips_of(each) for each in counters)
         if self.patched:  # each read goes through every patch, while a copy needs only one write for each

@@ -18,10 +18,11 @@ from fused_step.scalars import InternalError
 
 CXX_FLAGS = "-O2 -std=c++17 -ffp-contract=fast -fwrapv -fno-strict-aliasing -fno-math-errno -fPIC -w"
 GCC_FLAGS = "-fno-tree-ter -fschedule-insns -fsched-pressure"  # which keep independent chains of arithmetic mixed
-# A long kernel is mostly simplified arithmetic. With these g++ takes a third of the time, and it runs as fast.
-LONG_FROM = 10_000  # lines
+# A step's kernel is simplified already. With these g++ takes down to a third of the time, and the kernel is as fast.
+LONG_FROM = 1000  # lines
 LONG_GCC_FLAGS = """-O1 -fexpensive-optimizations -fno-schedule-insns -fno-tree-dse -fno-dse -fno-tree-fre -fno-tree-pta
     --param=max-cselib-memory-locations=4"""
+SIMD_FLAGS = "-fopenmp-simd -fno-trapping-math -fno-wrapv"  # for loops that the compiler puts into vectors
 # XLA's own division and square root on a GPU are the approximate ones too.
 NVRTC_FLAGS = "--gpu-architecture=compute_75 --std=c++17 --prec-div=false --prec-sqrt=false -w"
 # What lets a compiler change results: as options, and as the macros that give away a wrapper which adds them.
@@ -62,7 +63,9 @@ def compiler(cxx: str, flags: str = CXX_FLAGS) -> tuple[list[str], str]:
 
 def library(source: str) -> Path:
     command, macros = compiler(os.environ.get("CXX") or "c++", CXX_FLAGS)
-    if "-O2" in command and "__clang__" not in macros and source.count("\n") >= LONG_FROM:
+    if "omp simd" in source:
+        command = command + SIMD_FLAGS.split()
+    elif "-O2" in command and "__clang__" not in macros and source.count("\n") >= LONG_FROM:
         command = command + LONG_GCC_FLAGS.split()
     build = lambda path: run_compiler([*command, "-shared", "-o", str(path)], source)
     return cached(f"{command} {macros} {source}", ".so", build)

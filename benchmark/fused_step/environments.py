@@ -45,8 +45,10 @@ class PlainEnv:
 
     fused = False
 
-    def __init__(self, env: Any):
+    def __init__(self, env: Any, guard: Guard | None = None):
+        """With a guard, the update around it may have kernels."""
         self.plain = env
+        self.guard: Any = guard
         self.plain_step = env.advance if jax.default_backend() == "cpu" else unroll(env.advance)
 
     def __getattr__(self, name: str) -> Any:
@@ -70,6 +72,9 @@ class PlainEnv:
             return jax.tree.map(lambda old, new: old.at[chosen].set(new[source[chosen]], mode="drop"), rows, fresh)
 
         return jax.lax.fori_loop(0, ((source >= 0).sum() + chunk - 1) // chunk, rewrite, rows)
+
+    def kernel_faults(self, state: Any, wait: bool) -> dict[str, bool]:
+        return self.guard.faults(state, wait) if self.guard and self.guard.watches else {}
 
 
 class Kernel:
@@ -98,9 +103,8 @@ class FusedEnv(PlainEnv):
     fused = True
 
     def __init__(self, env: Any, target: Target, guard: Guard, say: Callable[[str], None], insists: bool):
-        super().__init__(env)
+        super().__init__(env, guard)
         self.target = target
-        self.guard = guard
         self.say = say
         self.insists = insists  # that every step is fused. A reset need not be
         self.kernels: dict[Any, Kernel | None] = {}

@@ -27,7 +27,7 @@ class Sampler(Protocol):
 
 
 class Watch(NamedTuple):
-    method: str  # "step" or "reset"
+    method: str  # "step", "reset" or "rollout"
     sampler: Sampler
 
 
@@ -91,7 +91,7 @@ class Guard:
     def report(self, method: str, fault: Fault) -> str:
         fields = ", ".join(fault.fields[:5])
         message = f"the fused {method} differs from the plain one by more than rounding, in {fields}"
-        if self.folder is None:
+        if self.folder is None or method == "rollout":  # which only its own script could take again
             return message
         try:
             path = write_report(self.folder, Report(self.origin or origin_in(self.folder), method, fault))

@@ -9,7 +9,7 @@ from fused_step.indices import points
 from fused_step.memory import Loop, Memory, Write, is_cell, loop_node, without_hazards
 from fused_step.operations import Block, Value, evaluate
 from fused_step.rules import Type, rule
-from fused_step.scalars import FLOAT, TRUE, Scalar, combine, const, held_as, variable
+from fused_step.scalars import FLOAT, GRAPH, TRUE, Scalar, combine, const, held_as, variable
 
 MAX_UNROLLED_STEPS = 64
 UNROLLED_WORK = 500  # operations that unrolling a scan may add, beyond those that copying its carry would take
@@ -46,7 +46,7 @@ class Carry:
         self.initial = [write for x, memory in zip(first, self.memories, strict=True) for write in x.writes(memory)]
         self.arrays = self.read(self.variable)
         for x, dtype in zip(self.arrays, self.dtypes, strict=True):
-            x.unrolled |= dtype == FLOAT and x.size <= UNROLLED_CARRY
+            x.unrolled |= dtype == FLOAT and x.size <= UNROLLED_CARRY and not GRAPH.simd
 
     def read(self, source: Scalar) -> list[Array]:
         return list(map(in_memory, self.memories, self.shapes, self.dtypes, itertools.repeat(source)))

@@ -12,7 +12,7 @@ from fused_step.emitters.text import Source
 from fused_step.scalars import Unsupported, require
 
 # "cpu" means "vectors". "warp" is a CPU that plays a GPU's lanes, for tests.
-Target = Literal["cuda", "cpu", "vectors", "rows", "warp"]
+Target = Literal["cuda", "cpu", "vectors", "rows", "simd", "warp"]
 FIRST_BUFFER = 2  # those before it hold the number of rows, and which of them are active
 MAX_GPU_BUFFERS = 500  # a CUDA kernel takes 4 kB of arguments
 

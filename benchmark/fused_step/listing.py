@@ -38,8 +38,9 @@ class Listing:
                 return f"{self.memory(memory)}[{name(address)}] {merge or ''}= {name(value)}{condition(when)}"
             case Break():
                 return f"break unless {name(statement.goes_on)}"
-            case Call(memory, (routine, sizes), guard):
-                return f"{routine}({self.memory(memory)}, {', '.join(map(str, sizes))}){condition(guard)}"
+            case Call((routine, memory, sizes, reads), guard):
+                memories = map(self.memory, [memory, *(x.data for x in reads)])
+                return f"{routine}({', '.join([*memories, *map(str, sizes)])}){condition(guard)}"
         trips = trips_of(statement.variable)
         head = f"for {name(statement.variable)} < {trips}" if trips else "repeat"
         if total := statement.total:

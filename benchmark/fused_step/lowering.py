@@ -12,6 +12,7 @@ from fused_step.arrays import in_memory
 from fused_step.cache import cached, checksum, fingerprint, version
 from fused_step.emitters import cuda
 from fused_step.emitters.rows import Rows
+from fused_step.emitters.simd import Simd
 from fused_step.emitters.text import Source
 from fused_step.emitters.vectors import Vectors
 from fused_step.inlining import check, program_of
@@ -49,13 +50,13 @@ def translate(jaxpr: Any, wiring: Wiring, target: Target, inspect: Callable[[lis
     """`inspect` is shown the statements before they are verified."""
     buffers = FIRST_BUFFER + len(jaxpr.in_avals) + len(jaxpr.out_avals) + 1  # the last is scratch memory
     try:
-        with new_graph("cuda" if target == "cuda" else "cpu", shares_loops=target in ("cuda", "warp")):
+        with new_graph(target):
             statements = schedule(results_of(jaxpr, wiring))
             inspect(statements)
             verify(statements)
             if target in ("cuda", "warp"):
                 return cuda.emit(statements, buffers, on_gpu=target == "cuda")
-            return (Rows if target == "rows" else Vectors)(statements).source(buffers)
+            return {"rows": Rows, "simd": Simd}.get(target, Vectors)(statements).source(buffers)
     except (Unsupported, OSError, MemoryError):
         raise
     except Exception as error:

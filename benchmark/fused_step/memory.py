@@ -68,10 +68,12 @@ class Write:
 
 
 class Routine(NamedTuple):
-    """A function of runtime.h, which works within one memory."""
+    """A function of the headers, which writes one memory and may read any cell of it."""
 
     name: str
+    memory: Memory
     sizes: tuple[int, ...]
+    reads: tuple[Scalar, ...] = ()  # of every cell of some other memories
 
 
 @dataclass(eq=False)
@@ -91,6 +93,7 @@ def cells_for(address: Position, value: Scalar, when: Scalar = TRUE) -> list[Cel
 
 def loop_node(loop: Loop) -> Scalar:
     args = [x for write in (*loop.initial, *loop.trip) for x in write.scalars]
+    args += loop.routine.reads if loop.routine else []
     closes = GRAPH.counters | (loop.variable.scope if loop.variable else 0)
     return node("loop", INT, dict.fromkeys([loop.goes_on, *args]), loop, closes=closes)
 

@@ -5,15 +5,15 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
 from fused_step.arrays import WRITTEN_OUT, Array, following
 from fused_step.indices import points
-from fused_step.rules import RULES, Type
-from fused_step.scalars import keeping_signs
+from fused_step.rules import RULES, Type, simd
+from fused_step.scalars import GRAPH, keeping_signs
 
 
 @dataclass(eq=False, repr=False)
@@ -70,7 +70,8 @@ def evaluate(operation: Operation) -> None:
         arrays = RULES[operation.name](out, *operands, blocks=operation.blocks, **operation.params)
     else:
         with keeping_signs(operation.signed):
-            arrays = RULES[operation.name](out, *operands, **operation.params)
+            apply = partial(simd.apply, operation.name) if GRAPH.simd else RULES[operation.name]
+            arrays = apply(out, *operands, **operation.params)
     for value, x in zip(operation.results, arrays if isinstance(arrays, list) else [arrays], strict=True):
         value.array = x if operation.blocks or x.origin or x in operands else following(x, operands)
 

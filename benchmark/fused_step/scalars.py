@@ -92,7 +92,8 @@ class Scalar:
 @dataclass
 class Graph:
     platform: str = "cpu"  # for which `platform_dependent` chooses
-    shares_loops: bool = False  # between the lanes of a warp
+    shares_loops: bool = False  # between the lanes of a warp or a vector
+    simd: bool = False  # a row is a whole batch, with its networks
     keeps_signs: bool = False  # of zeros, in the operations that are made now
     nodes: dict[tuple, Scalar] = field(default_factory=dict)
     variables: list[Scalar] = field(default_factory=list)  # by their bit in a scope
@@ -110,14 +111,15 @@ LOCK = threading.RLock()
 
 
 @contextlib.contextmanager
-def new_graph(platform: str, shares_loops: bool) -> Iterator[None]:
+def new_graph(target: str) -> Iterator[None]:
     with LOCK, np.errstate(all="ignore"):
         depth = sys.getrecursionlimit()
         sys.setrecursionlimit(max(depth, 100_000))  # reading a cell goes back through every operation on its array
         collects = gc.isenabled()
         gc.disable()  # no node is garbage before the end, and looking for it takes much of the time
-        GRAPH.platform = platform
-        GRAPH.shares_loops = shares_loops
+        GRAPH.platform = "cuda" if target == "cuda" else "cpu"
+        GRAPH.shares_loops = target in ("cuda", "warp", "simd")
+        GRAPH.simd = target == "simd"
         try:
             yield
         finally:

@@ -33,9 +33,12 @@ class Break:
 
 @dataclass(eq=False)
 class Call:
-    memory: Memory
     routine: Routine
     guard: Scalar = TRUE
+
+    @property
+    def memory(self) -> Memory:
+        return self.routine.memory
 
 
 @dataclass(eq=False)
@@ -70,8 +73,16 @@ def flattened(statements: Iterable[Statement]) -> Iterator[Statement]:
             yield from flattened(statement.body)
 
 
+def fetches_in(statements: Iterable[Statement]) -> Iterator[Scalar]:
+    for x in flattened(statements):
+        if isinstance(x, Call):
+            yield from x.routine.reads
+        elif isinstance(x, Scalar) and x.op == "fetch":
+            yield x
+
+
 def memories_read(statement: Statement) -> set[Memory]:
-    return {x.data for x in flattened([statement]) if isinstance(x, Scalar) and x.op == "fetch"}
+    return {x.data for x in fetches_in([statement])}
 
 
 def live_items(results: Sequence[Write]) -> set[Item]:
@@ -92,8 +103,8 @@ def live_items(results: Sequence[Write]) -> set[Item]:
                 single = len(write.cells) == 1 and address.op == "const"
                 unread[write.memory, initial][address if single else None].append(write)
         waiting.append(loop.goes_on)
-        if loop.routine:  # it may read any cell
-            waiting.extend(loop.initial)
+        if loop.routine:
+            waiting.extend([*loop.initial, *loop.routine.reads])
 
     while waiting:
         item = waiting.pop()
@@ -166,6 +177,7 @@ class Scheduler:
                 loop = item.data
                 found = self.walk([loop.goes_on, *self.alive(loop.trip)], loop.variable)[1] if loop.variable else []
                 found = [*found, *self.alive(loop.initial)]
+                found += [source for x in loop.routine.reads for source in x.args[1:]] if loop.routine else []
             self.known_needs[item] = found
         return self.known_needs[item]
 
@@ -238,7 +250,7 @@ class Scheduler:
             return [item]
         loop = item.data
         if not loop.variable:
-            return [Call(loop.initial[0].memory, loop.routine, guard)] if loop.routine else []
+            return [Call(loop.routine, guard)] if loop.routine else []
         trip = self.alive(loop.trip)
         body = self.trip(trip, loop.variable, loop.goes_on)
         return [Repeat(loop.variable, body, False, guard, carried=list(dict.fromkeys(x.memory for x in trip)))]
@@ -251,8 +263,7 @@ class Scheduler:
         if not (variable and trips_of(variable)):
             return []
         items = self.walk(writes, variable)[0]
-        statements = flattened(x for item in items for x in self.statements(item, TRUE))
-        fetches = [x for x in statements if isinstance(x, Scalar) and x.op == "fetch"]
+        fetches = fetches_in(x for item in items for x in self.statements(item, TRUE))
         read = {(x.data, x.args[0] if x.args[0].op == "const" else None) for x in fetches}
         memories = {memory for memory, _ in read}
 

@@ -56,8 +56,11 @@ def accelerate(
         if mode == "auto":
             say(f"The fused step is not used: {OLD_SCRIPT}.")
         return env
-    if mode == "off" or (mode == "auto" and was_fused is False):
+    if mode == "off":
         return PlainEnv(env)
+    guard = Guard(None if mode == "on" else say, Path(folder) if folder else None, origin)
+    if mode == "auto" and was_fused is False:
+        return PlainEnv(env, guard)
 
     chooses = mode == "auto" and not was_fused
     why = None
@@ -67,7 +70,6 @@ def accelerate(
         judge = Judge(env.advance, step_types(env))
         if chooses:
             require_a_gain(judge, rows)
-        guard = Guard(None if mode == "on" else say, Path(folder) if folder else None, origin)
         fused = FusedEnv(env, default_target(), guard, say, insists=mode == "on")
         fused.add_kernel("step", judge)
     except Exception as error:  # whatever is wrong with the kernel, the plain step still works
@@ -80,6 +82,6 @@ def accelerate(
     if why:
         warning = " This run has used it, so its rounding changes here." if was_fused else ""
         say(f"The fused step is not used: {why}.{warning}")
-        return PlainEnv(env)
+        return PlainEnv(env, guard)
     say("The fused step is used, and samples of it are checked against the plain step as the run goes.")
     return fused

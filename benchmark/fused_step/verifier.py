@@ -103,7 +103,9 @@ class Verifier:
                 case Break():
                     expect(loop and statement.goes_on.dtype == BOOL, "a break has no loop, or no bool")
                 case Call():
-                    expect(statement.memory in self.written, "a routine is given memory that is not written")
+                    for memory in [x.data for x in statement.routine.reads] or [statement.memory]:
+                        expect(memory.buffer or memory in self.written, "a routine reads memory that is not written")
+                    self.written.add(statement.memory)
                 case Repeat():
                     expect(statement.guard.dtype == BOOL, "a loop's guard is not a bool")
                     self.block(statement.body, statement)

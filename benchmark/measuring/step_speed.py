@@ -1,9 +1,5 @@
-"""Time an environment's step alone, fused and plain, and a run's start. speed.py --step and --start-up call this."""
+"""Time an environment's step alone, fused and plain. speed.py --step calls this."""
 
-import os
-import subprocess
-import sys
-import tempfile
 import time
 from collections.abc import Callable
 from typing import Any
@@ -12,6 +8,7 @@ import fused_step
 import jax
 import jax.numpy as jnp
 import numpy as np
+from fused_step.comparison import QUICK_OPTIONS
 
 SECONDS = 1.0  # that one timing takes at least
 ACTIONS = 16  # batches of random ones, which are used in turn
@@ -53,20 +50,29 @@ def time_step(step: Callable, envs: Any, actions: jax.Array, repeats: int) -> tu
     return best_rate(lambda count: compiled(envs, count), actions.shape[1], repeats), compile_seconds
 
 
-def time_mujoco(env: Any, envs: Any, actions: jax.Array, repeats: int) -> float:
-    """C MuJoCo with the same model, options and starts, on one thread, in float64, with no observation or reward."""
-    import mujoco
-    from mujoco import rollout
-
-    robot = env.source[0].brax
+def brax_in_mujoco(robot: Any) -> Any:
     model = robot.sys.mj_model
     model.opt.timestep = float(robot.sys.opt.timestep)
     model.opt.solver = int(robot.sys.opt.solver)
     model.opt.disableflags = int(robot.sys.opt.disableflags)
     model.opt.iterations = robot.sys.opt.iterations
     model.opt.ls_iterations = robot.sys.opt.ls_iterations
-    state = envs.state[0].pipeline_state
-    starts = np.hstack([np.zeros((len(state.q), 1)), state.q, state.qd])
+    return model
+
+
+def time_mujoco(env: Any, envs: Any, actions: jax.Array, repeats: int) -> float:
+    """C MuJoCo with the same model, options and starts, on one thread, in float64, with no observation or reward."""
+    import mujoco
+    from mujoco import rollout
+
+    task = env.source[0]
+    if env.id.startswith("playground/"):
+        robot, model, state = task.inner, task.mj_model(), envs.state.inner.data
+        described = task.description()
+        actions = jnp.array(described.get("default_pose", 0)) + described.get("action_scale", 1) * actions
+    else:
+        robot, model, state = task.brax, brax_in_mujoco(task.brax), envs.state[0].pipeline_state
+    starts = np.hstack([np.zeros((len(state.qpos), 1)), state.qpos, state.qvel, state.act])
     substeps = round(float(robot.dt) / model.opt.timestep)
     controls = np.float64(actions).repeat(substeps, 0).swapaxes(0, 1)
     data = mujoco.MjData(model)
@@ -78,36 +84,19 @@ def time_mujoco(env: Any, envs: Any, actions: jax.Array, repeats: int) -> float:
     return best_rate(run, len(starts) * ACTIONS, repeats)
 
 
-def step_figures(env: Any, rows: int, repeats: int) -> dict[str, float]:
+def step_figures(env: Any, rows: int, repeats: int, plain: bool) -> dict[str, float]:
     keys = jax.random.split(jax.random.key(1), (ACTIONS, rows))
-    envs = jax.jit(jax.vmap(env.start))(keys[0])
+    quick = QUICK_OPTIONS if jax.default_backend() == "cpu" else None
+    envs = jax.jit(jax.vmap(env.start), compiler_options=quick)(keys[0])
     actions = random_actions(env, jax.random.key(2), keys.shape)
     jax.eval_shape(jax.vmap(env.advance), keys[0], envs, actions[0])  # tracing is the same for both
     figures: dict[str, float] = {}
-    for name, step in (("fused", fused_step.fuse(env.advance)), ("plain", env.advance)):
-        figures[f"{name}_steps_per_second"], figures[f"{name}_compile_seconds"] = time_step(
-            step, envs, actions, repeats
-        )
-    figures["fused_over_plain"] = figures["fused_steps_per_second"] / figures["plain_steps_per_second"]
-    if getattr(getattr(env.source[0], "brax", None), "backend", "") == "mjx":
+    for name, step in ({"fused": fused_step.fuse(env.advance)} | ({"plain": env.advance} if plain else {})).items():
+        rate, seconds = time_step(step, envs, actions, repeats)
+        figures |= {f"{name}_steps_per_second": rate, f"{name}_compile_seconds": seconds}
+    if plain:
+        figures["fused_over_plain"] = figures["fused_steps_per_second"] / figures["plain_steps_per_second"]
+    if env.id.startswith("playground/") or getattr(getattr(env.source[0], "brax", None), "backend", "") == "mjx":
         figures["mujoco_steps_per_second"] = time_mujoco(env, envs, actions, repeats)
         figures["fused_over_mujoco"] = figures["fused_steps_per_second"] / figures["mujoco_steps_per_second"]
-    return figures
-
-
-def start_up_figures(script: str, flags: list[str]) -> dict[str, float]:
-    """Seconds for a new process to make one update and save it: with empty caches, and again with full ones."""
-    figures = {}
-    for mode in ("auto", "off"):
-        with tempfile.TemporaryDirectory() as folder:
-            variables = os.environ | {"XDG_CACHE_HOME": folder, "JAX_COMPILATION_CACHE_DIR": folder}
-            for caches in ("cold", "warm"):
-                own = ["--fused-step", mode, "--stop-after-updates", "1", "--run-dir", f"{folder}/{caches}"]
-                started = time.perf_counter()
-                done = subprocess.run(
-                    [sys.executable, script, *flags, *own], env=variables, capture_output=True, text=True
-                )
-                if done.returncode:
-                    raise ValueError(f"the script has failed: {done.stderr.strip().splitlines()[-1]}")
-                figures[f"{caches}_start_seconds_with_{mode}"] = time.perf_counter() - started
     return figures

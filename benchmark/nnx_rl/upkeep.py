@@ -98,7 +98,7 @@ def careful(plain: Any) -> Any:
             phase = "Compiling the first state" if is_init else "Compiling the update"
             starting.phase(phase)
             if isinstance(argument, script.TrainState):
-                traced, rates = compiling.traced_update(jitted, argument, compiling.rates_of(script, self.args))
+                traced, rates = compiling.traced_update(script, self.args, self.env, jitted, argument)
                 before = script.leaves_by_name(argument).keys()
                 new = ", ".join(sorted(before ^ script.leaves_by_name(traced.out_info[0]).keys()))
                 script.require(not new, f"init and update must give the same state, but differ in {new}")

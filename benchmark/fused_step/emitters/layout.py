@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from fused_step.memory import Memory
 from fused_step.scalars import KEY, Scalar
-from fused_step.schedule import Break, Call, Put, Repeat, Statement, flattened, operands
+from fused_step.schedule import Break, Call, Put, Repeat, Statement, flattened, memories_read, operands
 
 PART_SIZE = 800  # statements
 
@@ -62,7 +62,7 @@ def used_after_overwriting(statements: Sequence[Statement]) -> set[Scalar]:
 class Layout:
     """Where each memory is, and each value that another part uses."""
 
-    def __init__(self, pieces: Sequence, resident: Iterable[Memory], in_place: Iterable[Scalar]):
+    def __init__(self, pieces: Sequence, resident: Iterable[Memory], in_place: Iterable[Scalar], alignment: int):
         """Resident memories last for the whole kernel. Values `in_place` are read from their memory at each use."""
         self.in_place = set(in_place)
         self.time = 0
@@ -78,7 +78,7 @@ class Layout:
             self.use(memory)
         self.slots: dict[Scalar | Memory, int] = {}
         self.size = 1
-        self.allocate()
+        self.allocate(alignment)
 
     def use(self, thing: Scalar | Memory) -> None:
         if isinstance(thing, Memory) and thing.buffer is not None and thing not in self.resident:
@@ -109,7 +109,8 @@ class Layout:
             for x in operands(statement):
                 self.read(x, part)
             if isinstance(statement, Put | Call):
-                self.use(statement.memory)
+                for memory in (*memories_read(statement), statement.memory):
+                    self.use(memory)
             elif isinstance(statement, Repeat):
                 self.visit_loop(statement, part)
             elif isinstance(statement, Scalar):
@@ -133,7 +134,7 @@ class Layout:
         if repeat.total:
             self.define(repeat.total, part)
 
-    def allocate(self) -> None:
+    def allocate(self, alignment: int) -> None:
         free: dict[int, list[int]] = defaultdict(list)  # by size
         events = [(self.first[thing], False, thing) for thing in self.last]
         events += [(time, True, thing) for thing, time in self.last.items()]
@@ -144,5 +145,6 @@ class Layout:
             elif free[size]:
                 self.slots[thing] = free[size].pop()
             else:
+                self.size += -self.size % alignment if size >= alignment else 0
                 self.slots[thing] = self.size
                 self.size += size

@@ -24,6 +24,7 @@ class Rows(Emitter):
 
     preamble = ["#define WIDTH 1", header("group.h")]
     slot_type = "float"
+    alignment = 1  # of a memory that has at least this many slots
 
     def __init__(self, statements: Sequence[Statement]):
         super().__init__()
@@ -36,7 +37,7 @@ class Rows(Emitter):
         self.resident = [memory for memory in self.read | self.written if self.is_copied(memory)]
         in_place = set(filter(self.is_slot, fetches)) - used_after_overwriting(statements)
         self.pieces = cut(statements)
-        self.layout = Layout(self.pieces, self.resident, in_place)
+        self.layout = Layout(self.pieces, self.resident, in_place, self.alignment)
         require(self.layout.size <= MAX_SLOTS, f"more than {MAX_SLOTS:,} values of one row in memory at a time")
         self.functions: list[str] = []
         self.part: Part | None = None

@@ -153,8 +153,9 @@ class Emitter:
         return [*lines, self.guarded(repeat.guard, self.loop_head(repeat) + " {"), *self.body(repeat), "}"]
 
     def call(self, call: Call) -> list[str]:
-        name, sizes = call.routine
-        return [self.guarded(call.guard, f"{name}({self.pointer(call.memory)}, {', '.join(map(str, sizes))}, lane);")]
+        name, memory, sizes, reads = call.routine
+        pointers = map(self.pointer, [memory, *(x.data for x in reads)])
+        return [self.guarded(call.guard, f"{name}({', '.join([*pointers, *map(str, sizes)])}, lane);")]
 
     def statement(self, statement: Statement) -> list[str]:
         match statement:

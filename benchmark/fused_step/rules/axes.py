@@ -106,7 +106,8 @@ def running_sums(x: Array, axis: int) -> Array:
         lines = [running_sums(take(x, across, k), axis - (across < axis)) for k in range(x.shape[across])]
         return stack(lines, across)
     memory = Memory(x.dtype, length + length // 15 + 8)  # the rest is for the totals of its blocks
-    return in_memory(memory, x.shape, x.dtype, loop_node(Loop(x.writes(memory), routine=Routine("cumsum", (length,)))))
+    summed = Loop(x.writes(memory), routine=Routine("cumsum", memory, (length,)))
+    return in_memory(memory, x.shape, x.dtype, loop_node(summed))
 
 
 def cumulative(how: str, out: Type, x: Array, axis: int, reverse: bool) -> Array:

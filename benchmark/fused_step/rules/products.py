@@ -60,7 +60,7 @@ def dot_general(out: Type, x: Array, y: Array, dimension_numbers: Any, **_: Any)
     size = math.prod(out.shape)
     if terms <= 6 or size <= 6 or size * terms < LOOP_FROM:
         result = Array(out.shape, cell)
-        result.unrolled |= size <= MAX_LOOP_BODY
+        result.unrolled |= size <= MAX_LOOP_BODY and not GRAPH.simd
         return result
     if not x_batch and out.dtype == x.dtype == y.dtype == FLOAT:
         left = as_matrix(x, x_summed, out.shape[:x_end])
@@ -103,7 +103,8 @@ def tiled_product(x: Array, y: Array) -> Array | None:
         return None
     memory = Memory(FLOAT, x.size + y.size + math.prod(shape))
     writes = [*x.writes(memory, math.prod(shape)), *y.writes(memory, math.prod(shape) + x.size)]
-    return in_memory(memory, shape, FLOAT, loop_node(Loop(writes, routine=Routine("matmul", (*shape, x.shape[0])))))
+    routine = Routine("matmul", memory, (*shape, x.shape[0]))
+    return in_memory(memory, shape, FLOAT, loop_node(Loop(writes, routine=routine)))
 
 
 def sparse_product(x: Array, y: Array) -> Array | None:
