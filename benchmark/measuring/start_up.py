@@ -97,7 +97,7 @@ def time_start(version: Version, flags: list[str], caches: Path, updates: int) -
 def figures_of(version: Version, flags: list[str], other: list[str], updates: int) -> dict[str, float]:
     """With empty caches, with full ones, and then with `other` flags too."""
     starts = {"cold": (flags, 0), "warm": (flags, updates)} | ({"changed": ([*flags, *other], 0)} if other else {})
-    figures = {}
+    figures: dict[str, float] = {}
     with tempfile.TemporaryDirectory() as caches:
         for name, (words, count) in starts.items():
             figures |= {f"{name}_{key}": x for key, x in time_start(version, words, Path(caches), count).items()}

@@ -18,7 +18,8 @@ ENV_SOURCE = "env_source.py"
 
 @cache
 def package_versions() -> dict[str, str]:
-    return {package.name: package.version for package in importlib.metadata.distributions()}
+    described = [package.metadata for package in importlib.metadata.distributions()]  # each reading parses a file
+    return {metadata["Name"]: metadata["Version"] for metadata in described}
 
 
 def origin(script_file: str) -> dict[str, Any]:

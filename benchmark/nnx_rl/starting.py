@@ -113,6 +113,7 @@ def begin() -> None:
     imports.OWN_PROCESS = True
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
     UNTIL_TRAINING.enter_context(collecting_seldom())
+    UNTIL_TRAINING.enter_context(imports.deferring("google.cloud.storage"))  # for tensorboardX to write to a bucket
     if sys.stdout and {"-h", "--help", "--distributed"}.isdisjoint(sys.argv):
         UNTIL_TRAINING.enter_context(showing_status())
     atexit.register(end)
