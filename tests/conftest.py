@@ -15,7 +15,8 @@ os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(ROOT / ".pytest_cache" / 
 os.environ["XDG_CACHE_HOME"] = str(ROOT / ".pytest_cache")  # for built kernels
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.2"
 os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"  # tiny runs spend their time compiling; see `optimised`
-if version("jaxlib").startswith("0.10."):  # its older code generator, which 0.11 lacks, compiles in under half the time
+OLDER_GENERATOR = version("jaxlib").startswith("0.10.")  # which 0.11 lacks. Unoptimised, it compiles in half the time
+if OLDER_GENERATOR:
     os.environ["XLA_FLAGS"] = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
 
 import jax  # noqa: E402
@@ -67,8 +68,12 @@ def in_an_empty_folder(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def optimised():
+def optimised(request, monkeypatch):
     """Compile as a user's run does, for tests that train for long."""
+    for script in map(request.getfixturevalue, KINDS.keys() & set(request.fixturenames)):
+        if OLDER_GENERATOR and kind(script) == "trxl":  # it takes minutes to optimise a transformer
+            options = script.XLA_OPTIONS.get("cpu", {}) | {"xla_cpu_use_fusion_emitters": True}
+            monkeypatch.setitem(script.XLA_OPTIONS, "cpu", options)
     jax.config.update("jax_disable_most_optimizations", False)
     yield
     jax.config.update("jax_disable_most_optimizations", True)

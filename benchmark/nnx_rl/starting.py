@@ -12,6 +12,8 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
+from functools import partial
+from importlib import import_module
 from typing import Any, TextIO
 
 from extra_envs import imports
@@ -125,3 +127,15 @@ def phase(name: str) -> None:
 
 def end() -> None:
     UNTIL_TRAINING.close()
+
+
+def run_script(name: str) -> None:
+    begin()
+    import_module(name).main()
+
+
+# The installed commands.
+ppo_nnx = partial(run_script, "ppo_nnx")
+ppo_trxl_nnx = partial(run_script, "ppo_trxl_nnx")
+impala_nnx = partial(run_script, "impala_nnx")
+es_nnx = partial(run_script, "es_nnx")
