@@ -4,6 +4,7 @@ import io
 import itertools
 import json
 import os
+import signal
 import statistics
 import subprocess
 import sys
@@ -78,7 +79,7 @@ def median_rate(rows: list[dict[str, float]]) -> float:
 
 
 def time_start(version: Version, flags: list[str], caches: Path, updates: int) -> dict[str, float]:
-    """Of a run that is killed after this many further updates."""
+    """Of a run that is stopped after this many further updates. It then saves, so the guard fills its caches too."""
     with tempfile.TemporaryDirectory() as run_dir:
         log = Path(run_dir, "metrics.jsonl")
         started = time.perf_counter()
@@ -88,7 +89,7 @@ def time_start(version: Version, flags: list[str], caches: Path, updates: int) -
             figures = {"start_seconds": time.perf_counter() - started}
             rows = wait_for_rows(process, log, 1 + updates, caches)
         finally:
-            os.kill(process.pid, 9)
+            os.kill(process.pid, signal.SIGTERM)
             ended = end_of(process)
     figures["memory_gib"] = ended.peak_memory_gib
     return figures | ({"steps_per_second": median_rate(rows)} if updates else {})
