@@ -62,7 +62,8 @@ def test_the_other_rules_hold_in_that_target(case, optimised):
     rules.assert_same(*case(np.random.default_rng(0)), target="simd")
 
 
-@pytest.mark.parametrize("env_id", ["CartPole-v1", *slow("Pendulum-v1")])
+@pytest.mark.slow
+@pytest.mark.parametrize("env_id", ["CartPole-v1", "Pendulum-v1"])
 def test_a_run_with_its_rollout_in_a_kernel_equals_the_plain_one_and_resumes_exactly(
     one_gradient_script, any_budget, monkeypatch, env_id
 ):

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import scipy.stats
 from helpers import assert_trees_close, contents, failure, forked, kind, rows, slow, tiny_flags, train, weights
-from nnx_rl import grids
+from nnx_rl import compiling, grids
 from nnx_rl.commands import sweep
 from nnx_rl.scripts import load_script
 
@@ -125,9 +125,9 @@ FLOATS = {
 }
 
 
-def counted_compilations(script, monkeypatch):
-    seen, compiled = [], script.Run.compiled
-    monkeypatch.setattr(script.Run, "compiled", lambda *x: seen.append(x) or compiled(*x))
+def counted_compilations(monkeypatch):
+    seen, compiled = [], compiling.compiled
+    monkeypatch.setattr(compiling, "compiled", lambda traced, **how: seen.append(traced) or compiled(traced, **how))
     return seen
 
 
@@ -135,7 +135,7 @@ def counted_compilations(script, monkeypatch):
 def test_a_grid_of_floats_compiles_once_and_its_members_equal_their_lone_runs(name, monkeypatch, capsys):
     script = load_script(name)
     axes = FLOATS[kind(script)].split()
-    seen = counted_compilations(script, monkeypatch)
+    seen = counted_compilations(monkeypatch)
     env = "--env-id toy_envs:bounded"  # with no offset, which would magnify the rounding of ES's first variance
     run(script, f"{env} --run-dir grid --seeds 2 --together 4 " + " ".join(f"--grid {axis}" for axis in axes))
     assert len(seen) == 2  # init and update, for both batches
@@ -155,14 +155,14 @@ def test_a_grid_of_floats_compiles_once_and_its_members_equal_their_lone_runs(na
 @pytest.mark.slow
 def test_a_grid_resumes_with_more_settings_and_is_split_if_it_does_not_fit(one_script, monkeypatch, capsys):
     run(one_script, "--run-dir grid --seeds 2 --grid learning-rate=1e-3,1e-2 --stop-after-updates 2")
-    compiled = one_script.Run.compiled
+    compiled = compiling.compiled
 
-    def small_memory(run, jitted, argument):
-        fits = jitted.__name__ != "update_all" or len(argument[0].key) <= 2
+    def small_memory(traced, runs_once):
+        fits = traced.fun_name != "update_all" or len(traced.out_info[0].key) <= 2
         one_script.require(fits, "these sizes need 9 GiB")
-        return compiled(run, jitted, argument)
+        return compiled(traced, runs_once)
 
-    monkeypatch.setattr(one_script.Run, "compiled", small_memory)
+    monkeypatch.setattr(compiling, "compiled", small_memory)
     run(one_script, "--run-dir grid --seeds 2 --grid learning-rate=1e-3,1e-2,3e-2")
     assert "split in two" in capsys.readouterr().out
     for rate in ("1e-2", "3e-2"):
@@ -175,7 +175,7 @@ def test_a_number_that_a_fork_needs_in_python_and_a_none_get_compilations_of_the
     script = forked(
         load_script("ppo_nnx"), "     metrics |= losses\n+    metrics['x'] = 1 if args.gamma > 0.7 else 0\n"
     )
-    seen = counted_compilations(script, monkeypatch)
+    seen = counted_compilations(monkeypatch)
     run(script, "--run-dir grid --seeds 1 --grid gamma=0.5,0.9 --grid target-kl=None,0.1,0.2")
     assert len(seen) == 2 * 4 and "needs --gamma as a constant" in capsys.readouterr().out
     assert [rows(x)[0]["x"] for x in sorted(Path("grid").glob("*/seed-1"))] == [0, 0, 0, 1, 1, 1]
