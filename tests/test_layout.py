@@ -31,7 +31,7 @@ def test_a_script_stays_short(path):
     """These numbers may only fall."""
     above, fold, below = path.read_text().partition("# ==== The fold ====")
     repeated = (fold + below).splitlines()
-    assert len(repeated) <= 998 and sum(len(line) > 100 for line in repeated) <= 108
+    assert len(repeated) <= 998 and sum(len(line) > 100 for line in repeated) <= 107
     assert len(above.splitlines()) <= (860 if "trxl" in path.stem else 600)
     assert "fmt: " not in below and "noqa" not in below  # so the formatter keeps one statement to a line
 
