@@ -495,10 +495,10 @@ class Tiles(nnx.Module):
         waves = [wave for f in self.frequencies for wave in (jnp.sin(f * values), jnp.cos(f * values) - 1)]
         summary = self.norm(self.values(jnp.concatenate([values, *waves], axis=-1)))
         if self.facing and self.ahead:
-            places = turned_places(len(rows), flat[:, self.facing : self.facing + 4], mirrored)
-            embedded = embedded[np.arange(len(flat))[:, None, None], places]
-            ahead = places[:, len(rows) // 2 - 1, len(rows) // 2]  # most actions work on this tile
-            summary += self.ahead(tiles[np.arange(len(flat)), ahead])
+            facing = nnx.one_hot(flat[:, self.facing : self.facing + 4].argmax(-1), 4)
+            embedded = embedded[np.arange(len(flat))[:, None, None], turned_places(len(rows), facing, mirrored)]
+            neighbours = self.ahead(tiles[:, len(rows) ** 2 // 2 + np.array([-1, 1, -len(rows), len(rows)])])
+            summary += (facing[..., None] * neighbours).sum(1)  # most actions work on the tile ahead
         features = [nnx.relu(embedded).reshape(len(flat), -1), 2 * nnx.relu(summary)]
         return jnp.concatenate(features, axis=-1).reshape(*obs.shape[:-1], -1)
 

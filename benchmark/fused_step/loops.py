@@ -1,4 +1,4 @@
-"""An update in which a rollout of a few environments is a kernel, policy included, and shuffling sorts by radix.
+"""An update with kernels in it: for a rollout of a few environments, for shuffling, and for layers that read bits.
 
 XLA calls a kernel for each operation of a loop, and on small arrays the calls cost more than the arithmetic.
 """
@@ -12,6 +12,8 @@ from typing import Any
 import jax
 from jax.extend.core import Literal, jaxpr_as_fun
 
+from fused_step.bit_products import product
+from fused_step.bits import Tracker, is_unpacking
 from fused_step.comparison import Judge
 from fused_step.environments import Kernel, reason, types_of
 from fused_step.estimate import work_of
@@ -66,6 +68,7 @@ class Rewriter:
     def __init__(self, update: Any, guard: Guard):
         self.outermost = update.jaxpr.eqns  # an environment's own loops are further in
         self.guard = guard
+        self.tracker = Tracker()
 
     def kernel(self, function: Callable, types: tuple) -> Callable | None:
         logging.getLogger("start-up").info("Compiling the rollout to a kernel")
@@ -101,11 +104,19 @@ class Rewriter:
             return radix_sort(*operands)
         if equation in self.outermost and is_small_rollout(equation) and (results := self.in_calls(params, operands)):
             return results
-        changes = any(map(is_a_shuffle, equations_in(equation)))
+        views = [*map(self.tracker.view, operands)]
+        if name == "dot_general" and (result := product(equation, operands, views)) is not None:
+            return [result]
+        changes = any(views) or any(is_a_shuffle(x) or is_unpacking(x) for x in equations_in(equation))
         if changes and name == "jit":
             return self.run(params["jaxpr"], *operands)
-        if changes and name == "cond" and not params.get("branches_platforms"):
-            return jax.lax.switch(operands[0], [partial(self.run, each) for each in params["branches"]], *operands[1:])
+        if changes and name == "cond":
+            branches = [partial(self.run, each, *operands[1:]) for each in params["branches"]]
+            if platforms := params.get("branches_platforms"):
+                return next(
+                    run for run, names in zip(branches, platforms, strict=True) if "cpu" in (names or ["cpu"])
+                )()
+            return jax.lax.switch(operands[0], branches)
         if changes and name == "scan":
             consts, carry, sequences = parts_of(params, operands)
             body = partial(self.run, params["jaxpr"], *consts)
@@ -113,7 +124,7 @@ class Rewriter:
             return [*carry, *collected]
         with equation.ctx.manager:
             result = equation.primitive.bind(*operands, **equation.primitive.get_bind_params(params))
-        return result if equation.primitive.multiple_results else [result]
+        return self.tracker.note(equation, operands, result if equation.primitive.multiple_results else [result])
 
     def run(self, closed: Any, *inputs: Any) -> list:
         jaxpr = closed.jaxpr

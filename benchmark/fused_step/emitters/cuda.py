@@ -76,8 +76,13 @@ class Cuda(Emitter):
         return lines
 
 
-def kernel(lines: Sequence[str], lanes: int, buffers: int, on_gpu: bool, declarations: Sequence[str] = ()) -> str:
-    """Statements that see `row`, `lane`, and `buffer2` and up. Buffer 0 counts the rows, and 1 marks the active."""
+def kernel(
+    lines: Sequence[str], lanes: int, buffers: int, on_gpu: bool, declarations: Sequence[str] = (), work: int = 1000
+) -> str:
+    """Statements that see `row`, `lane`, and `buffer2` and up. Buffer 0 counts the rows, and 1 marks the active.
+
+    `work` is roughly the operations of a row, from which a CPU chooses how many threads to use.
+    """
     parts = [f"#define LANES {lanes}", f"#define BUFFERS {buffers}"]
     parts += [header("warp.h")] if lanes > 1 and not on_gpu else []
     parts += [header("runtime.h"), *([] if on_gpu else [header("exponential.h")]), *declarations]
@@ -92,7 +97,7 @@ def kernel(lines: Sequence[str], lanes: int, buffers: int, on_gpu: bool, declara
         return "\n".join([*parts, *lines, "}"])
     parts.append("static void run_row(long long row, int lane, void* const* buffers) {")
     parts += [f"void* buffer{k} = buffers[{k}];" for k in range(buffers)]
-    parts += [*lines, "}", "#define WIDTH 1", "#define SLOTS 1", "#define WORK 1000", header("group.h")]
+    parts += [*lines, "}", "#define WIDTH 1", "#define SLOTS 1", f"#define WORK {work}", header("group.h")]
     row = "on_all_lanes([&](int lane) { run_row(group.rows[0], lane, group.buffers); });"
     parts += ["static void run_group(float*, const Group& group) {"]
     parts += [row if lanes > 1 else "run_row(group.rows[0], 0, group.buffers);", "}"]
