@@ -3,11 +3,12 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-import ppo_nnx
 import pytest
 from fused_step import loops
 from fused_step.guard import Guard
 from helpers import assert_trees_close, slow
+
+import ppo_nnx
 
 CONVOLUTION = {"dimension_numbers": ("NHWC", "HWIO", "NHWC")}
 

@@ -358,6 +358,38 @@ def random_program(random):
     return program
 
 
+@pytest.mark.parametrize("target", ["vectors", *slow("warp")])
+def test_a_map_that_is_padded_written_and_cropped_changes_in_place(target, monkeypatch, tmp_path):
+    def step(maps, index):
+        padded = jnp.pad(maps[index[0]], [(2, 3), (4, 0)], constant_values=-5)
+        padded = lax.dynamic_update_slice(padded, lax.dynamic_slice(padded, index[1:3], (5, 5)).T + 1, index[2:])
+        padded = padded.at[index[3], index[1]].add(7)
+        return maps.at[index[0]].set(padded[2:-3, 4:]), padded[1:-4, 4:][index[1], index[2]]
+
+    monkeypatch.setenv("FUSED_STEP_DUMP", str(tmp_path))
+    random = np.random.default_rng(0)
+    maps = random.integers(100, size=(20, 3, 30, 31), dtype="int32")
+    index = np.column_stack([random.integers(-1, 4, 20), random.integers(-3, 38, (20, 3))]).astype("int32")
+    assert_same(step, maps, index, target=target)
+    assert f"< {30 * 31};" not in next(tmp_path.glob("*.cc")).read_text()  # no loop over a whole map
+
+
+@pytest.mark.parametrize("share", [0.1, 1.0])
+def test_a_long_loop_that_few_rows_need_runs_in_their_lanes_alone(share, monkeypatch, tmp_path):
+    def spawn(maps, taken, level, wanted):
+        free = (maps[level] % 3 == 0) & ~taken[level].T & (jnp.arange(32)[:, None] > level)
+        place = jnp.searchsorted(jnp.cumsum(jnp.where(free, 0.5, 0.0).ravel()), 9.25)
+        results = free.sum(), jnp.where(free, maps[level], -1).max(), (maps[level] == 99).any(), place
+        return [jnp.where(wanted, x, 0) for x in results]
+
+    monkeypatch.setenv("FUSED_STEP_DUMP", str(tmp_path))
+    random = np.random.default_rng(0)
+    maps = random.integers(900, size=(41, 3, 32, 32), dtype="int32")
+    levels = random.integers(3, size=41, dtype="int32")
+    assert_same(spawn, maps, random.random(maps.shape) < 0.5, levels, random.random(41) < share)
+    assert next(tmp_path.glob("*.cc")).read_text().count("for (int only") == 4
+
+
 @pytest.mark.parametrize("seed", range(12))
 def test_random_programs_update_their_state_in_place(seed):
     random = np.random.default_rng(seed)

@@ -58,6 +58,13 @@ class Patched(NamedTuple):
     cells: list[Callable[[], Cell]]
 
 
+class Interior(NamedTuple):
+    """What is inside the border of a padded array. It keeps its origin, so cropping it again copies nothing."""
+
+    array: Array
+    start: Sequence[int]
+
+
 class Array:
     def __init__(
         self,
@@ -76,6 +83,7 @@ class Array:
         self.pieces: list[Array] = []  # if it is these, end to end
         self.cells: dict[tuple, Scalar] = {}
         self.patched: Patched | None = None
+        self.interior: Interior | None = None
         self.asked = 0  # cells, at indices that are not known
         self.spent = 0  # operations on those. Layers that each read two cells of the last would double them
         self.copy: Array | None = None  # in memory
@@ -326,6 +334,18 @@ def take(x: Array, axis: int, position: Position) -> Array:
     return following(x.view(x.shape[:axis] + x.shape[axis + 1 :], lambda i: [*i[:axis], position, *i[axis:]]), [x])
 
 
+def interior_after(before: Interior, whole: Array, start: Index, update: Array) -> Interior:
+    """A write to the border counts as a change of the nearest cell inside, which is harmless."""
+    inner, corner = before
+    assert inner.origin
+    changed = []
+    for index in points(update.shape) if update.size <= FEW else [update.any_index()]:
+        axes = zip(start, index, corner, inner.shape, strict=True)
+        changed.append(inner.origin.place([clamp(first + k - low, 0, size - 1) for first, k, low, size in axes]))
+    cell = whole.window(corner, inner.shape).at
+    return Interior(Array(inner.shape, cell, with_changes(inner.origin, changed), kind="view"), corner)
+
+
 def overwrite(x: Array, enabled: Scalar, start: Index, update: Array, merge: Callable | None = None) -> Array:
     """x with a window of the same rank replaced, or merged with by this function. The window is in bounds."""
     thin = [axis for axis, size in enumerate(update.shape) if size == 1]
@@ -363,6 +383,8 @@ def overwrite(x: Array, enabled: Scalar, start: Index, update: Array, merge: Cal
                 value = with_these_signs(lambda index: written(index, [0] * len(index)))
                 patch = lambda: Cell(scalar(ravel(start, x.shape)), value(start), enabled)
                 result.patched = Patched(base, [*cells, patch])
+        if x.interior:
+            result.interior = interior_after(x.interior, result, start, update)
         return result
     window = x.window(start, update.shape)
     assert window.origin

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from fused_step.arrays import Array, concatenate, stack, take
+from fused_step.arrays import SMALL, Array, Interior, concatenate, stack, take
 from fused_step.indices import Index, clamp, equal, every, ravel, unravel, within
 from fused_step.rules.elementwise import cast
 from fused_step.rules.registry import RULES, Type, rule
@@ -64,6 +64,8 @@ def tile(out: Type, x: Array, **_: Any) -> Array:
 @rule("slice")
 def slice_(out: Type, x: Array, start_indices: Sequence[int], strides: Sequence[int] | None, **_: Any) -> Array:
     axes = list(zip(map(int, start_indices), map(int, strides or [1] * len(x.shape)), strict=True))
+    if x.interior and x.interior.array.shape == out.shape and axes == [(low, 1) for low in x.interior.start]:
+        return x.interior.array
     return x.view(out.shape, lambda i: [k * stride + start for k, (start, stride) in zip(i, axes, strict=True)])
 
 
@@ -95,4 +97,7 @@ def pad(out: Type, x: Array, fill: Array, padding_config: Sequence[tuple[int, in
             source.append(offset // (gap + 1))
         return fill.at() if every(inside) is FALSE else select(every(inside), x.at(source), fill.at())
 
-    return Array(out.shape, cell if x.size else lambda i: fill.at())
+    padded = Array(out.shape, cell if x.size else lambda i: fill.at())
+    if x.origin and x.size > SMALL and all(min(before, after) >= 0 == gap for before, after, gap in padding):
+        padded.interior = Interior(x, [before for before, _, _ in padding])
+    return padded
