@@ -44,6 +44,21 @@ def test_a_shuffle_in_a_loop_and_a_branch_is_the_same_without_xlas_sort():
     np.testing.assert_array_equal(faster(jax.random.key(1)), epochs(jax.random.key(1)))
 
 
+def test_a_convolution_of_each_channel_by_itself_equals_xlas():
+    def blur(maps, kernels):
+        one_kernel = jax.vmap(lambda x: jax.scipy.signal.convolve(x, kernels[0], mode="same"))(maps)
+        own_kernels = jax.vmap(jax.scipy.signal.convolve)(maps, kernels)
+        layout = {"dimension_numbers": ("WHNC", "HIWO", "CNWH"), "feature_group_count": 4}
+        unusual = (maps.T[:, :, None], kernels.T[:, None], (1, 1), [(2, -1), (0, 3)])
+        return one_kernel, own_kernels, jax.lax.conv_general_dilated(*unusual, **layout)
+
+    random = np.random.default_rng(0)
+    maps, kernels = (np.float32(random.normal(size=shape)) for shape in [(4, 9, 7), (4, 3, 2)])
+    faster, _ = rewritten(blur)
+    assert "convolution" not in faster.lower(maps, kernels).as_text()
+    assert_trees_close(faster(maps, kernels), jax.jit(blur)(maps, kernels), 1e-5)
+
+
 @pytest.mark.parametrize("rows, inputs, width", [(5, 3, 43), *slow((1, 20, 8), (16, 17, 64))])
 def test_a_network_in_one_row_equals_xla(rows, inputs, width):
     def network(x, first, second, last, choose):

@@ -21,6 +21,7 @@ from fused_step.guard import Guard, Watch
 from fused_step.inlining import inner_jaxprs, scan_sizes
 from fused_step.scalars import Unsupported
 from fused_step.sorting import is_a_shuffle, radix_sort
+from fused_step.stencils import is_a_stencil, stencil
 
 MIN_TRIPS = 16
 MAX_TRIPS = 16  # in one call of a kernel. The guard could not judge many more steps of a chaotic system
@@ -37,6 +38,10 @@ def equations_in(equation: Any) -> Iterator[Any]:
     for jaxpr in inner_jaxprs(equation):
         for inner in jaxpr.eqns:
             yield from equations_in(inner)
+
+
+def is_rewritten(equation: Any) -> bool:
+    return is_a_shuffle(equation) or is_a_stencil(equation) or is_unpacking(equation)
 
 
 def is_small_rollout(equation: Any) -> bool:
@@ -102,12 +107,14 @@ class Rewriter:
         params = equation.params
         if is_a_shuffle(equation):
             return radix_sort(*operands)
+        if is_a_stencil(equation):
+            return [stencil(*operands, **params)]
         if equation in self.outermost and is_small_rollout(equation) and (results := self.in_calls(params, operands)):
             return results
         views = [*map(self.tracker.view, operands)]
         if name == "dot_general" and (result := product(equation, operands, views)) is not None:
             return [result]
-        changes = any(views) or any(is_a_shuffle(x) or is_unpacking(x) for x in equations_in(equation))
+        changes = any(views) or any(map(is_rewritten, equations_in(equation)))
         if changes and name == "jit":
             return self.run(params["jaxpr"], *operands)
         if changes and name == "cond":
