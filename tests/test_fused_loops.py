@@ -44,6 +44,20 @@ def test_a_shuffle_in_a_loop_and_a_branch_is_the_same_without_xlas_sort():
     np.testing.assert_array_equal(faster(jax.random.key(1)), epochs(jax.random.key(1)))
 
 
+@pytest.mark.parametrize("rows, inputs, outputs", [((130,), 53, 80), ((3, 67), 16, 3), ((128,), 97, 16)])
+def test_a_layers_gradient_equals_its_sums_in_float64(rows, inputs, outputs):
+    def gradient(x, upstream):
+        loss = lambda weights, bias: ((x @ weights + bias) * upstream).sum()
+        return jax.grad(loss, (0, 1))(jnp.zeros((inputs, outputs)), jnp.zeros(outputs))
+
+    random = np.random.default_rng(0)
+    x, upstream = (np.float32(random.normal(size=(*rows, size))) for size in (inputs, outputs))
+    faster, _ = rewritten(gradient)
+    assert faster.lower(x, upstream).as_text().count("stablehlo.custom_call") == 1 + (outputs % 16 == 0)
+    flat = np.float64(upstream).reshape(-1, outputs)
+    assert_trees_close(faster(x, upstream), (x.reshape(-1, inputs).T @ flat, flat.sum(0)), 1e-4)
+
+
 def test_a_convolution_of_each_channel_by_itself_equals_xlas():
     def blur(maps, kernels):
         one_kernel = jax.vmap(lambda x: jax.scipy.signal.convolve(x, kernels[0], mode="same"))(maps)

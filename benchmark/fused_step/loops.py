@@ -12,6 +12,7 @@ from typing import Any
 import jax
 from jax.extend.core import Literal, jaxpr_as_fun
 
+from fused_step.batch_sums import batch_sum, is_a_batch_sum
 from fused_step.bit_products import product
 from fused_step.bits import Tracker, is_unpacking
 from fused_step.comparison import Judge
@@ -41,7 +42,7 @@ def equations_in(equation: Any) -> Iterator[Any]:
 
 
 def is_rewritten(equation: Any) -> bool:
-    return is_a_shuffle(equation) or is_a_stencil(equation) or is_unpacking(equation)
+    return any(test(equation) for test in (is_a_shuffle, is_a_stencil, is_a_batch_sum, is_unpacking))
 
 
 def is_small_rollout(equation: Any) -> bool:
@@ -114,6 +115,8 @@ class Rewriter:
         views = [*map(self.tracker.view, operands)]
         if name == "dot_general" and (result := product(equation, operands, views)) is not None:
             return [result]
+        if is_a_batch_sum(equation):
+            return [batch_sum(equation, operands)]
         changes = any(views) or any(map(is_rewritten, equations_in(equation)))
         if changes and name == "jit":
             return self.run(params["jaxpr"], *operands)
