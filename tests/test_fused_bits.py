@@ -4,9 +4,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from fused_step import loops
+from fused_step import bit_products, loops
 from fused_step.guard import Guard
-from helpers import assert_trees_close, slow
+from helpers import assert_trees_close, slow, train, weights
+from nnx_rl import compiling
 
 import ppo_nnx
 
@@ -126,3 +127,16 @@ def test_random_rearrangements_equal_xla():
         width = jax.eval_shape(move, jnp.zeros((3, 5, 400))).shape[1]
         kernels += compare(lambda obs, weights, move=move: move(obs) @ weights, (width, 5), stored(random), random)[0]
     assert kernels >= 8
+
+
+@pytest.mark.slow
+def test_a_run_on_bits_equals_the_plain_one(one_gradient_script, monkeypatch):
+    kernels = []
+    run = bit_products.run
+    monkeypatch.setattr(compiling, "KERNELS_FROM", 0)
+    monkeypatch.setattr(bit_products, "run", lambda *x, **sizes: kernels.append(x[0]) or run(*x, **sizes))
+    flags = "--env-id Breakout-MinAtar --num-envs 8 --num-steps 32 --total-timesteps 512 --no-norm-obs"
+    train(one_gradient_script, "bits", f"{flags} --fused-step auto", updates=2)
+    assert set(kernels) == {bit_products.FORWARD, bit_products.BACKWARD}
+    train(one_gradient_script, "plain", f"{flags} --fused-step off", updates=2)
+    assert_trees_close(weights("bits"), weights("plain"), 1e-3)

@@ -43,7 +43,7 @@ def is_a_batch_sum(equation: Any) -> bool:
 
 def outer_products(left: jax.Array, right: jax.Array) -> jax.Array:
     """left.T @ right, whose columns fill whole vectors."""
-    sizes = np.int32([*left.shape, right.shape[1]])
+    sizes = np.array([*left.shape, right.shape[1]], np.int32)
     text = cuda.kernel([CALL], 1, 6, on_gpu=False, declarations=[header("batch_sums.h")], work=100_000)
     result = jax.ShapeDtypeStruct((left.shape[1], right.shape[1]), "float32")
     tasks = jnp.ones(math.ceil(left.shape[1] / TASK), bool)

@@ -155,10 +155,9 @@ class Tracker:
             return None
         places = view.places.reshape(*[1] * axes, *shape[axes:])
         if equation.primitive.name == "slice":
-            slices = [
-                *map(slice, params["start_indices"], params["limit_indices"], params["strides"] or [1] * len(shape))
-            ]
-            return view._replace(places=places[..., *slices[axes:]].ravel())
+            strides = params["strides"] or [1] * len(shape)
+            slices = map(slice, params["start_indices"], params["limit_indices"], strides)
+            return view._replace(places=places[tuple(slices)].ravel())
         numbers = params["dimension_numbers"]
         other_axes = numbers.collapsed_slice_dims + numbers.start_index_map
         keeps_rows = numbers.offset_dims[:axes] == tuple(range(axes)) and min(other_axes, default=axes) >= axes

@@ -29,7 +29,8 @@ def is_a_stencil(equation: Any) -> bool:
 def stencil(images: jax.Array, kernel: jax.Array, dimension_numbers: Any, padding: Any, **_: Any) -> jax.Array:
     images = jnp.transpose(images, dimension_numbers.lhs_spec)  # [batch, channels, ...]
     kernel = jnp.transpose(kernel, dimension_numbers.rhs_spec)  # [channels, 1, ...]
-    padded = jax.lax.pad(images, np.float32(0), [(0, 0, 0), (0, 0, 0), *((*sides, 0) for sides in padding)])
+    borders = [(before, after, 0) for before, after in [(0, 0), (0, 0), *padding]]
+    padded = jax.lax.pad(images, np.float32(0), borders)
     window = kernel.shape[2:]
     sizes = np.subtract(padded.shape[2:], window) + 1
     terms = []
