@@ -151,6 +151,7 @@ class Args:
     tile_dim: Count = 0  # width of one embedding for all tiles of the observation's map; 0 has none
     tile_radius: Count = 0  # keep the tiles within this distance of the map's centre; 0 keeps all
     fourier_features: Annotated[int, 0, 16] = 0  # frequencies at which the other values are also given
+    underfoot: bool = False  # give the tile at the map's centre as an input of its own too
     egocentric: bool = False  # turn the map and the moves so that the agent always faces up
     mirror: bool = False  # learn from that view's mirror image in every second epoch
 
@@ -202,9 +203,10 @@ RECIPES = {
         --optimizer muon --learning-rate 2e-3 --clip-coef-up 1 --ent-coef 0.01
         --trxl-dim 128 --trxl-num-layers 1 --trxl-num-heads 4 --trxl-memory-length 4 --trxl-grad-window 32
         --no-trxl-gating --hidden-size 128 --head-norm
-        --tile-dim 16 --tile-radius 3 --fourier-features 4 --egocentric --mirror""",
+        --tile-dim 16 --tile-radius 3 --fourier-features 4 --underfoot --egocentric --mirror""",
 }
-NEEDS = {"tile_radius": "tile_dim", "fourier_features": "tile_dim", "egocentric": "tile_radius", "mirror": "egocentric"}
+NEEDS = {"tile_radius": "tile_dim", "fourier_features": "tile_dim", "underfoot": "tile_radius"}
+NEEDS |= {"egocentric": "tile_radius", "mirror": "egocentric"}
 
 
 def preset(env_id: str, recipe: str | None = None) -> Args:
@@ -450,14 +452,7 @@ def running_returns(start: Array, reward: Array, done: Array, gamma: float) -> t
 # ---- A map of tiles ----
 # Directions are in the order left, right, up, down: in the observation's `facing`, and as the actions 1 to 4.
 
-TURNS = (-1, 1, 0, 2)  # the quarter turns that bring each direction to the top
-SEEN_AS = np.eye(4)[[[2, 3, 1, 0], [3, 2, 0, 1], [0, 1, 2, 3], [1, 0, 3, 2]]]  # [facing, direction, after that turn]
-
-
-def turned_places(size: int, facing: Array, mirrored: Array | bool) -> Array:
-    """The numbers [N, S, S] of a square map's tiles, with the direction that is one-hot in facing [N, 4] at the top."""
-    views = np.stack([np.rot90(np.arange(size**2).reshape(size, size), turns) for turns in TURNS])
-    return jnp.where(mirrored, views[..., ::-1], views)[facing.argmax(-1)]
+SEEN_AS = np.eye(4)[[[2, 3, 1, 0], [3, 2, 0, 1], [0, 1, 2, 3], [1, 0, 3, 2]]]  # [facing, direction, in the view]
 
 
 class Tiles(nnx.Module):
@@ -481,6 +476,7 @@ class Tiles(nnx.Module):
         embedding = partial(nnx.Linear, shape[2], kernel_init=nnx.initializers.normal(0.5), rngs=rngs)
         self.tile = embedding(args.tile_dim)
         self.ahead = embedding(args.trxl_dim) if self.facing else None
+        self.underfoot = embedding(args.trxl_dim) if args.underfoot else None
         self.values = nnx.Linear(max(len(self.others), 1) * (1 + 2 * args.fourier_features), args.trxl_dim, rngs=rngs)
         self.norm = nnx.LayerNorm(args.trxl_dim, rngs=rngs)
         self.size = where[..., 0].size * args.tile_dim + args.trxl_dim
@@ -494,11 +490,15 @@ class Tiles(nnx.Module):
         values = flat[:, np.array(self.others)] if self.others else jnp.zeros((len(flat), 1))
         waves = [wave for f in self.frequencies for wave in (jnp.sin(f * values), jnp.cos(f * values) - 1)]
         summary = self.norm(self.values(jnp.concatenate([values, *waves], axis=-1)))
+        numbers = np.arange(tiles.shape[1]).reshape(len(rows), -1)  # of the tiles, as a map
+        summary += self.underfoot(tiles[:, numbers.size // 2]) if self.underfoot else 0
         if self.facing and self.ahead:
-            facing = nnx.one_hot(flat[:, self.facing : self.facing + 4].argmax(-1), 4)
-            embedded = embedded[np.arange(len(flat))[:, None, None], turned_places(len(rows), facing, mirrored)]
-            neighbours = self.ahead(tiles[:, len(rows) ** 2 // 2 + np.array([-1, 1, -len(rows), len(rows)])])
-            summary += (facing[..., None] * neighbours).sum(1)  # most actions work on the tile ahead
+            facing = flat[:, self.facing : self.facing + 4].argmax(-1)
+            views = np.stack([np.rot90(numbers, turns) for turns in (-1, 1, 0, 2)])  # with each direction at the top
+            places = jnp.where(mirrored, views[..., ::-1], views)[facing]
+            embedded = embedded[np.arange(len(flat))[:, None, None], places]
+            neighbours = self.ahead(tiles[:, views[:, len(rows) // 2 - 1, len(rows) // 2]])
+            summary += (nnx.one_hot(facing, 4)[..., None] * neighbours).sum(1)  # most actions work on the tile ahead
         features = [nnx.relu(embedded).reshape(len(flat), -1), 2 * nnx.relu(summary)]
         return jnp.concatenate(features, axis=-1).reshape(*obs.shape[:-1], -1)
 
