@@ -88,7 +88,7 @@ class Args:
     preset: str | None = None  # take the preset of this id, as for a factory that wraps brax/ant
     seed: Annotated[int, 0, 2**32 - 1] = 1  # seeds the weights, the environments and the actions
     total_timesteps: Steps = 500_000  # the budget, in environment steps
-    recipe: str | None = None  # named flags on top of the preset: million is Craftax-1M on a CPU
+    recipe: str | None = None  # named flags on top of the preset: million and hour are for Craftax on a CPU
 
     # Rollouts
     num_envs: Size = 16  # parallel environments, over all devices
@@ -187,11 +187,10 @@ PRESETS = {  # every row that matches --env-id applies, in this order
     "*-MinAtar": "--total-timesteps 1e7 --num-envs 64 --trxl-dim 64",
     "brax/*": CONTROL,
     "ssl/*": CONTROL,
-    # The published recipe.
     "craftax*": """--total-timesteps 1e9 --num-envs 1024 --num-minibatches 8 --learning-rate 2e-4 --max-grad-norm 1
         --gamma 0.999 --gae-lambda 0.8 --no-bootstrap-timeouts --clip-vloss --ent-coef 0.002
         --trxl-dim 256 --trxl-num-layers 2 --trxl-num-heads 8 --trxl-memory-length 128 --trxl-grad-window 64
-        --hidden-size 256""",
+        --hidden-size 256""",  # the published recipe
 }
 OWN = "--norm-reward --no-norm-adv"  # for a module:factory; docs/environments.md says why
 RECIPES = {
@@ -200,11 +199,13 @@ RECIPES = {
         --gamma 0.99 --ent-coef 0.01 --eval-episodes 0""",
     "million": """--total-timesteps 1e6 --num-envs 48 --num-steps 64 --num-minibatches 4 --update-epochs 3
         --gamma 0.925 --gae-lambda 0.625 --norm-reward --no-clip-vloss --vf-coef 1 --max-grad-norm 0.5
-        --optimizer muon --learning-rate 2e-3 --clip-coef-up 1 --ent-coef 0.01
+        --optimizer muon --learning-rate 2e-3 --clip-coef-up 1 --ent-coef 0.01 --final-ent-coef 0
         --trxl-dim 128 --trxl-num-layers 1 --trxl-num-heads 4 --trxl-memory-length 4 --trxl-grad-window 32
         --no-trxl-gating --hidden-size 128 --head-norm
         --tile-dim 16 --tile-radius 3 --fourier-features 4 --underfoot --egocentric --mirror""",
 }
+RECIPES["hour"] = f"""{RECIPES["million"]} --total-timesteps 4e7 --num-envs 128 --num-minibatches 8 --update-epochs 2
+    --gamma 0.96 --gae-lambda 0.65 --learning-rate 1e-3 --final-ent-coef 0.001 --ent-anneal-power 4 --tile-radius 4"""
 NEEDS = {"tile_radius": "tile_dim", "fourier_features": "tile_dim", "underfoot": "tile_radius"}
 NEEDS |= {"egocentric": "tile_radius", "mirror": "egocentric"}
 
@@ -452,8 +453,6 @@ def running_returns(start: Array, reward: Array, done: Array, gamma: float) -> t
 # ---- A map of tiles ----
 # Directions are in the order left, right, up, down: in the observation's `facing`, and as the actions 1 to 4.
 
-SEEN_AS = np.eye(4)[[[2, 3, 1, 0], [3, 2, 0, 1], [0, 1, 2, 3], [1, 0, 3, 2]]]  # [facing, direction, in the view]
-
 
 class Tiles(nnx.Module):
     """One embedding for every tile of the map, beside one layer for the observation's other values."""
@@ -505,9 +504,10 @@ class Tiles(nnx.Module):
 
 def turn_moves(outputs: Array, facing: Array, mirrored: Array | bool) -> Array:
     """Logits whose moves are those of the turned view -> logits whose moves are the environment's."""
+    seen_as = np.eye(4, dtype="float32")[[[2, 3, 1, 0], [3, 2, 0, 1], [0, 1, 2, 3], [1, 0, 3, 2]]]  # [facing, move]
     before, moves, after = jnp.split(outputs, [1, 5], axis=-1)
     moves = jnp.where(mirrored, moves[..., np.array([1, 0, 2, 3])], moves)
-    moves = (facing[..., :, None, None] * np.float32(SEEN_AS) * moves[..., None, None, :]).sum((-3, -1))
+    moves = (facing[..., :, None, None] * seen_as * moves[..., None, None, :]).sum((-3, -1))
     return jnp.concatenate([before, moves, after], axis=-1)
 
 
