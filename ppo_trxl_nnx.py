@@ -192,7 +192,7 @@ PRESETS = {  # every row that matches --env-id applies, in this order
         --trxl-dim 256 --trxl-num-layers 2 --trxl-num-heads 8 --trxl-memory-length 128 --trxl-grad-window 64
         --hidden-size 256""",  # the published recipe
 }
-OWN = "--norm-reward --no-norm-adv"  # for a module:factory; docs/environments.md says why
+OWN = "--norm-reward --no-norm-adv --head-norm"  # for a module:factory; docs/environments.md says why
 RECIPES = {
     None: "",
     "small": """--total-timesteps 2e5 --num-envs 32 --num-minibatches 4 --update-epochs 2 --learning-rate 5e-4

@@ -38,7 +38,7 @@ MASKED = "--total-timesteps 3e5 --norm-obs --norm-reward --trxl-memory-length 4 
 MINIGRID = (
     "--total-timesteps 2e6 --no-anneal-lr --num-envs 64 --num-minibatches 8 --update-epochs 3 --gamma 0.995 "
     "--ent-coef 0.02 --norm-obs --no-trxl-gating --trxl-dim 64 --trxl-num-heads 4 --trxl-memory-length 16 "
-    "--hidden-size 128 --no-norm-reward --norm-adv"
+    "--hidden-size 128 --no-norm-reward --norm-adv --no-head-norm"
 )
 NARROW_VIEW = "--env-kwargs agent_view_size 3 num_actions 3 max_steps 96"
 CORRIDOR = f"{NARROW_VIEW} --total-timesteps 3e5 --num-envs 32 --num-steps 64 --gamma 0.995 --ent-coef 0.02 --norm-obs"
