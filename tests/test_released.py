@@ -27,7 +27,7 @@ RETUNED = {
     ("ppo_nnx", "brax/ant"): {"hidden_size": 64},
     ("ppo_nnx", "toy_envs:clock"): {"activation": "relu", "norm_reward": True, "norm_adv": False},
     ("ppo_trxl_nnx", "CartPole-v1"): {"norm_reward": True},
-    ("ppo_trxl_nnx", "toy_envs:clock"): {"norm_reward": True, "norm_adv": False},
+    ("ppo_trxl_nnx", "toy_envs:clock"): {"norm_reward": True, "norm_adv": False, "head_norm": True},
     ("es_nnx", "toy_envs:clock"): {"weight_decay": 0.5},
 }
 ARCHIVES = {"5955ded": "format-1", "4ffde19": "format-2", "7c55ad5": "7c55ad5"}
