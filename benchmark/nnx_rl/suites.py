@@ -34,7 +34,7 @@ class Task:
 
 
 CHAIN, LENGTH_30, OWN = "MemoryChain-bsuite", "--env-kwargs memory_length 30", "nnx_rl.memory_tasks"
-MASKED = "--total-timesteps 3e5 --norm-obs --norm-reward --trxl-memory-length 4 --trxl-gate-bias 0"
+MASKED = "--total-timesteps 3e5 --norm-obs --norm-reward --trxl-memory-length 4 --trxl-gate-bias 0 --no-head-norm"
 MINIGRID = (
     "--total-timesteps 2e6 --no-anneal-lr --num-envs 64 --num-minibatches 8 --update-epochs 3 --gamma 0.995 "
     "--ent-coef 0.02 --norm-obs --no-trxl-gating --trxl-dim 64 --trxl-num-heads 4 --trxl-memory-length 16 "
