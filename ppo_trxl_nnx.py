@@ -88,7 +88,7 @@ class Args:
     preset: str | None = None  # take the preset of this id, as for a factory that wraps brax/ant
     seed: Annotated[int, 0, 2**32 - 1] = 1  # seeds the weights, the environments and the actions
     total_timesteps: Steps = 500_000  # the budget, in environment steps
-    recipe: str | None = None  # named flags on top of the preset: million and hour are for Craftax on a CPU
+    recipe: str | None = None  # named flags on top of the preset: million is Craftax-1M on a CPU
 
     # Rollouts
     num_envs: Size = 16  # parallel environments, over all devices
@@ -151,7 +151,6 @@ class Args:
     tile_dim: Count = 0  # width of one embedding for all tiles of the observation's map; 0 has none
     tile_radius: Count = 0  # keep the tiles within this distance of the map's centre; 0 keeps all
     fourier_features: Annotated[int, 0, 16] = 0  # frequencies at which the other values are also given
-    underfoot: bool = False  # give the tile at the map's centre as an input of its own too
     egocentric: bool = False  # turn the map and the moves so that the agent always faces up
     mirror: bool = False  # learn from that view's mirror image in every second epoch
 
@@ -199,15 +198,12 @@ RECIPES = {
         --gamma 0.99 --ent-coef 0.01 --eval-episodes 0""",
     "million": """--total-timesteps 1e6 --num-envs 48 --num-steps 64 --num-minibatches 4 --update-epochs 3
         --gamma 0.925 --gae-lambda 0.625 --norm-reward --no-clip-vloss --vf-coef 1 --max-grad-norm 0.5
-        --optimizer muon --learning-rate 2e-3 --clip-coef-up 1 --ent-coef 0.01 --final-ent-coef 0
+        --optimizer muon --learning-rate 2e-3 --clip-coef-up 1 --ent-coef 0.01
         --trxl-dim 128 --trxl-num-layers 1 --trxl-num-heads 4 --trxl-memory-length 4 --trxl-grad-window 32
         --no-trxl-gating --hidden-size 128 --head-norm
-        --tile-dim 16 --tile-radius 3 --fourier-features 4 --underfoot --egocentric --mirror""",
+        --tile-dim 16 --tile-radius 3 --fourier-features 4 --egocentric --mirror""",
 }
-RECIPES["hour"] = f"""{RECIPES["million"]} --total-timesteps 4e7 --num-envs 128 --num-minibatches 8 --update-epochs 2
-    --gamma 0.96 --gae-lambda 0.65 --learning-rate 1e-3 --final-ent-coef 0.001 --ent-anneal-power 4 --tile-radius 4"""
-NEEDS = {"tile_radius": "tile_dim", "fourier_features": "tile_dim", "underfoot": "tile_radius"}
-NEEDS |= {"egocentric": "tile_radius", "mirror": "egocentric"}
+NEEDS = {"tile_radius": "tile_dim", "fourier_features": "tile_dim", "egocentric": "tile_radius", "mirror": "egocentric"}
 
 
 def preset(env_id: str, recipe: str | None = None) -> Args:
@@ -475,7 +471,6 @@ class Tiles(nnx.Module):
         embedding = partial(nnx.Linear, shape[2], kernel_init=nnx.initializers.normal(0.5), rngs=rngs)
         self.tile = embedding(args.tile_dim)
         self.ahead = embedding(args.trxl_dim) if self.facing else None
-        self.underfoot = embedding(args.trxl_dim) if args.underfoot else None
         self.values = nnx.Linear(max(len(self.others), 1) * (1 + 2 * args.fourier_features), args.trxl_dim, rngs=rngs)
         self.norm = nnx.LayerNorm(args.trxl_dim, rngs=rngs)
         self.size = where[..., 0].size * args.tile_dim + args.trxl_dim
@@ -489,10 +484,9 @@ class Tiles(nnx.Module):
         values = flat[:, np.array(self.others)] if self.others else jnp.zeros((len(flat), 1))
         waves = [wave for f in self.frequencies for wave in (jnp.sin(f * values), jnp.cos(f * values) - 1)]
         summary = self.norm(self.values(jnp.concatenate([values, *waves], axis=-1)))
-        numbers = np.arange(tiles.shape[1]).reshape(len(rows), -1)  # of the tiles, as a map
-        summary += self.underfoot(tiles[:, numbers.size // 2]) if self.underfoot else 0
         if self.facing and self.ahead:
             facing = flat[:, self.facing : self.facing + 4].argmax(-1)
+            numbers = np.arange(tiles.shape[1]).reshape(len(rows), -1)  # of the tiles, as a map
             views = np.stack([np.rot90(numbers, turns) for turns in (-1, 1, 0, 2)])  # with each direction at the top
             places = jnp.where(mirrored, views[..., ::-1], views)[facing]
             embedded = embedded[np.arange(len(flat))[:, None, None], places]

@@ -36,7 +36,7 @@ CANDIDATES = {
     "norm": "--head-norm",
     "clip": "--clip-coef-up 1",
     "tiles": "--tile-dim 16 --fourier-features 4",
-    "view": "--tile-dim 16 --fourier-features 4 --tile-radius 4 --underfoot --egocentric --mirror",
+    "view": "--tile-dim 16 --fourier-features 4 --tile-radius 4 --egocentric --mirror",
 }
 CANDIDATES["all"] = " ".join(flags for name, flags in CANDIDATES.items() if name != "tiles")
 BILLION = "{runs}/ppo_trxl_nnx-craftax/seed-1"

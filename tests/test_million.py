@@ -12,8 +12,7 @@ from nnx_rl.commands import export
 from numpy.testing import assert_allclose
 
 KEY = jax.random.key(0)
-VIEW = "--env-id toy_envs:garden --tile-dim 3 --tile-radius 2 --fourier-features 2 --underfoot --egocentric --mirror"
-VIEW += " --head-norm"
+VIEW = "--env-id toy_envs:garden --tile-dim 3 --tile-radius 2 --fourier-features 2 --egocentric --mirror --head-norm"
 STEPS = np.array([[0, -1], [0, 1], [-1, 0], [1, 0]])  # of the moves, in rows and columns
 
 
@@ -100,10 +99,3 @@ def test_a_map_with_no_other_values_has_the_encoder_too(trxl):
     args, env = tiny(trxl, "--env-id Breakout-MinAtar --tile-dim 4 --fourier-features 1")
     tiles = trxl.Tiles(args, env, list(env.parts.values()), nnx.Rngs(0))
     assert tiles(jnp.ones((2, 3, env.obs_size))).shape == (2, 3, 10 * 10 * 4 + 8)
-
-
-def test_the_tile_underfoot_is_the_maps_centre_and_no_other(trxl):
-    args, env = tiny(trxl, "--env-id toy_envs:garden --tile-dim 2 --tile-radius 2 --underfoot")
-    tiles = trxl.Tiles(args, env, list(env.parts.values()), nnx.Rngs(0))
-    summaries = tiles(jnp.eye(env.obs_size)[:70])[:, -args.trxl_dim :]  # with one cell of the 5 x 7 x 2 map set
-    assert np.flatnonzero(abs(summaries - summaries[0]).max(1)).tolist() == [34, 35]

@@ -59,10 +59,8 @@ SSL_REAL = {"GoToPose": 0.99, "Intercept": 0.985, "Shoot": 0.89, "BallPlacement"
 GO1 = "playground/Go1JoystickFlatTerrain"
 DEEP = "--env-kwargs size 20 --total-timesteps 1e6"
 MILLION = "--recipe million"
-ABLATED = f"{MILLION} --no-underfoot --final-ent-coef None"  # what the other ingredients are taken from
-HOUR = "--recipe hour"
 PAPERS_PPO = "--total-timesteps 1e6 --num-envs 256 --num-steps 16 --learning-rate 3e-4"  # for Craftax-1M
-REMOVALS = [  # of one ingredient, with whatever depends on it
+REMOVALS = [  # of one ingredient of that recipe, with whatever depends on it
     "--no-mirror",
     "--no-mirror --no-egocentric",
     "--no-mirror --no-egocentric --tile-dim 0 --tile-radius 0 --fourier-features 0",
@@ -171,18 +169,11 @@ SUITES = {
     ],
     "brax-es": [Task(ES, "brax/humanoid", metric=CENTRE)],
     "craftax-1m": [
-        Task(TRXL, "craftax", MILLION, at_least=15.2, first_seed=11),
+        Task(TRXL, "craftax", MILLION, at_least=15.2, first_seed=6),
         Task(PPO, "craftax", PAPERS_PPO, at_least=4.5, at_most=5.5, published="5.0 (Craftax paper)"),
     ],
-    "craftax-1m-ablations": [
-        Task(TRXL, "craftax", ABLATED, first_seed=6),
-        *(Task(TRXL, "craftax", f"{ABLATED} {flags}", first_seed=102) for flags in REMOVALS),
-    ],
-    "craftax-hour": [
-        Task(TRXL, "craftax", f"{HOUR} --total-timesteps 1e7", metric=EVALUATED),
-        Task(TRXL, "craftax", HOUR, published="26.9 (PPO at 1B, no symmetry)", metric=EVALUATED),
-    ],
-    "craftax-classic-1m": [Task(TRXL, "craftax-classic", ABLATED, at_least=10.5)],
+    "craftax-1m-ablations": [Task(TRXL, "craftax", f"{MILLION} {flags}", first_seed=102) for flags in REMOVALS],
+    "craftax-classic-1m": [Task(TRXL, "craftax-classic", MILLION, at_least=10.5)],
     "craftax-100m": [Task(TRXL, "craftax", "--stop-after-updates 763", at_least=16.4, published="17.6 (Reytuag)")],
     "craftax-1b": [
         Task(TRXL, "craftax", published="41.5 (Reytuag)"),
