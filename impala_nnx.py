@@ -109,6 +109,8 @@ class Args:
     # Learning
     num_minibatches: Size = 4  # minibatches per epoch; each is a set of whole trajectories
     update_epochs: Size = 1  # passes over a rollout
+    norm_adv: bool = False  # normalise advantages in each minibatch
+    clip_coef: Weight | None = None  # PPO's clip range for the policy's ratio; None is the paper's loss
     learning_rate: Weight = 1e-3  # Adam's step size at the start
     anneal_lr: bool = True  # lower the learning rate linearly to 0
     ent_coef: Weight = 0.01  # weight of the entropy bonus
@@ -121,6 +123,8 @@ class Args:
     policy_obs_key: str | None = None  # the entry of a dict that the actor sees; None is all but privileged_state
     value_obs_key: str | None = None  # the entry that the critic sees; None is all
     activation: Literal["relu", "tanh", "gelu", "silu"] = "tanh"  # of the hidden layers
+    init_std: Positive | None = None  # start of one deviation for all states; None has the actor compute it
+    squash: bool = True  # put bounded actions through a tanh, instead of clipping them
     cnn: bool = True  # put a CNN on image observations, instead of flattening them
 
     # Run directory
@@ -148,15 +152,17 @@ class Args:
     process_id: int | None = None  # this process's rank, outside SLURM
 
 
-CONTROL = "--num-steps 16 --num-minibatches 8 --norm-obs --ent-coef 3e-4"
 PRESETS = {  # every row that matches --env-id applies, in this order
     "CartPole-v1": "--learning-rate 5e-4 --norm-obs",
     "Acrobot-v1": "--learning-rate 2e-3 --no-norm-reward",
     "Pendulum-v1": "--num-steps 16 --update-epochs 2 --learning-rate 2e-3 --gamma 0.95 --ent-coef 3e-3 --norm-obs",
     "*-MinAtar": """--total-timesteps 1e7 --num-envs 64 --learning-rate 5e-3 --ent-coef 0.06 --no-norm-reward
         --activation relu --no-cnn""",
-    "brax/*": f"{CONTROL} --total-timesteps 5e7 --num-envs 2048 --actor-sizes 256 256 --critic-sizes 256 256",
-    "ssl/*": f"{CONTROL} --total-timesteps 2e7 --num-envs 512 --learning-rate 5e-4",
+    "brax/*": """--total-timesteps 5e7 --num-envs 1024 --num-steps 16 --num-minibatches 32 --update-epochs 4
+        --learning-rate 5e-4 --ent-coef 0 --max-grad-norm 0.5 --norm-obs
+        --adv-mode acme --norm-adv --clip-coef 0.2 --init-std 1 --no-squash""",
+    "ssl/*": """--total-timesteps 2e7 --num-envs 512 --num-steps 16 --num-minibatches 8
+        --learning-rate 5e-4 --ent-coef 3e-4 --norm-obs""",
     "craftax*": """--total-timesteps 1e9 --num-envs 1024 --num-minibatches 8 --learning-rate 3e-4 --ent-coef 0.003
         --vtrace-lambda 0.8 --no-bootstrap-timeouts --no-norm-reward
         --actor-sizes 512 512 512 --critic-sizes 512 512 512 --compute-dtype auto""",
@@ -182,6 +188,7 @@ def check(args: Args, env: Env) -> None:
     shares = args.num_minibatches * jax.device_count()
     require(args.total_timesteps >= batch_size, f"--total-timesteps must be at least {batch_size}, one rollout")
     require_multiple(args, "num_envs", shares, "--num-minibatches times the device count")
+    require(batch_size > args.num_minibatches or not args.norm_adv, "minibatches of one step need --no-norm-adv")
     require(parts_of(args, env, "policy_obs_key"), "the observation has only privileged_state")
     parts_of(args, env, "value_obs_key")
 
@@ -265,32 +272,36 @@ def running_returns(start: Array, reward: Array, done: Array, gamma: float) -> t
 
 
 class Actor(nnx.Module):
-    """Categorical branches, or a Gaussian whose sample goes through a tanh where the action has bounds."""
+    """Categorical branches, or a Gaussian whose sample --squash puts through a tanh where the action has bounds."""
 
     def __init__(self, args: Args, env: Env, rngs: nnx.Rngs):
-        outputs = env.num_outputs if env.choices else 2 * env.num_outputs
+        outputs = env.num_outputs if env.choices or args.init_std else 2 * env.num_outputs
         self.features = Features(args, parts_of(args, env, "policy_obs_key"), rngs)
         self.mlp = mlp(args, [self.features.size, *args.actor_sizes, outputs], 0.01, rngs)
+        shared_std = args.init_std and not env.choices
+        self.log_std = nnx.Param(jnp.log(jnp.full(outputs, args.init_std, float))) if shared_std else None
         self.branches = env.branches
-        self.bounded = env.bounded  # for each continuous action
+        self.squashed = tuple(args.squash and bounded for bounded in env.bounded)  # for each continuous action
 
     def __call__(self, obs: Array) -> distrax.Distribution:
         """The distribution before the tanh. Its ratios equal those after it, and stay finite at the bounds."""
         outputs = self.mlp(self.features(obs))
         if self.branches.sizes:
             return distrax.Independent(distrax.Categorical(self.branches.logits(outputs, obs)), 1)
+        if self.log_std is not None:
+            return distrax.Independent(distrax.Normal(outputs, jnp.exp(self.log_std[...])), 1)
         mean, scale = jnp.split(outputs, 2, axis=-1)
         return distrax.Independent(distrax.Normal(mean, nnx.softplus(scale) + 1e-3), 1)
 
     def squash(self, sample: Array) -> Array:
-        return sample if self.branches.sizes else jnp.where(np.array(self.bounded), jnp.tanh(sample), sample)
+        return sample if self.branches.sizes else jnp.where(np.array(self.squashed), jnp.tanh(sample), sample)
 
     def entropy(self, distribution: distrax.Distribution, key: Array) -> Array:
         """After the tanh, whose share is estimated from one reparameterised sample."""
-        if self.branches.sizes:
+        if not any(self.squashed):
             return distribution.entropy()
         log_slope = distrax.Tanh().forward_log_det_jacobian(distribution.sample(seed=key))
-        return distribution.entropy() + log_slope.sum(-1, where=np.array(self.bounded))
+        return distribution.entropy() + log_slope.sum(-1, where=np.array(self.squashed))
 
 
 class Agent(nnx.Module):
@@ -391,7 +402,14 @@ def impala_loss(agent: Agent, args: Args, state: TrainState, steps: Transition, 
     ratio = jnp.exp(log_ratio)
     target, advantage = vtrace(args, steps, value, next_value, ratio if args.vtrace else jnp.ones_like(ratio))
 
-    policy_loss = -(advantage * log_prob).mean()
+    if args.norm_adv:
+        mean, variance = moments(advantage)
+        advantage = (advantage - mean) / (jnp.sqrt(variance) + 1e-8)
+    if args.clip_coef is None:
+        policy_loss = -(advantage * log_prob).mean()
+    else:  # as in Sample Factory (arXiv 2006.11751)
+        clipped_ratio = jnp.clip(ratio, 1 - args.clip_coef, 1 + args.clip_coef)
+        policy_loss = -jnp.minimum(ratio * advantage, clipped_ratio * advantage).mean()
     value_loss = ((value - target) ** 2).mean()
     entropy = agent.actor.entropy(distribution, key).mean()
     loss = policy_loss + args.vf_coef * value_loss - args.ent_coef * entropy

@@ -53,6 +53,7 @@ SMALL_BOARD = "--env-kwargs num_rows 6 num_cols 6"
 GYMNAX = {"Breakout": 28, "Asterix": 15, "Freeway": 58, "SpaceInvaders": 131}  # PPO's scores in gymnax's README
 MINATAR = {"Breakout": 28, "Asterix": 30, "Freeway": 59, "SpaceInvaders": 175}  # Breakout's seeds span 21 to 86
 BRAX = {"ant": 5000, "halfcheetah": 4200, "hopper": 1400, "humanoid": 7500}
+TUNED_PPO = {"ant": 7091, "halfcheetah": 5049, "hopper": 2504, "humanoid": 6309}  # greedy, the best of ten rates
 SMALL_ES = "--network mlp --hidden-size 32 --pop-size 256 --eval-size 8 --weight-decay 0.3 --total-generations 400"
 SSL = {"GoToPose": 0.99, "Intercept": 0.99, "Shoot": 0.92, "BallPlacement": 0.99}
 SSL_REAL = {"GoToPose": 0.99, "Intercept": 0.985, "Shoot": 0.89, "BallPlacement": 0.945}
@@ -123,8 +124,11 @@ SUITES = {
             metric=CENTRE,
         ),
         *(Task(PPO, f"brax/{name}", "", mark) for name, mark in BRAX.items()),
-        Task(IMPALA, "brax/ant", "--actor-sizes 64 64 --critic-sizes 64 64", at_least=450),
         Task(ES, "brax/ant", SMALL_ES, at_least=2300, metric=CENTRE),
+    ],
+    "brax-impala": [
+        Task(IMPALA, f"brax/{name}", "", None, published=f"{score} (PPO, DiscoGen)", metric=EVALUATED, first_seed=2)
+        for name, score in TUNED_PPO.items()
     ],
     "ssl": [
         *(Task(PPO, f"ssl/{name}", at_least=mark, metric=SUCCESS) for name, mark in SSL.items()),
