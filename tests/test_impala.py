@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 from helpers import arrays, initial_state, jitter, tiny
 
 KEY = jax.random.key(0)
@@ -64,3 +65,49 @@ def test_the_actor_does_not_see_the_critics_observation(impala):
     seen_by_actor = jax.grad(lambda x: agent.actor(x).entropy())(obs) != 0
     seen_by_critic = jax.grad(lambda x: agent.critic(x)[0])(obs) != 0
     assert seen_by_actor.tolist() == [False] * 48 + [True] * 2 == (~seen_by_critic).tolist()
+
+
+def policy_gradient(impala, flags, ratio, reward):
+    """Of one-step episodes with a critic of 0, so that the advantages are the rewards."""
+    args, env = tiny(impala, f"--env-id Pendulum-v1 --vf-coef 0 --ent-coef 0 --pg-rho-clip 1e9 {flags}")
+    state = initial_state(impala, args, env)
+    steps = jax.jit(partial(impala.rollout, args, env))(state, KEY)[1]
+    ended = jnp.ones_like(steps.done)
+    agent = nnx.clone(state.policy.agent)
+    log_prob = agent.actor(state.policy.observe(steps.timestep)).log_prob(steps.sample) - np.log(ratio)
+    steps = steps._replace(log_prob=log_prob, reward=reward, terminated=ended, done=ended)
+    agent.critic = jax.tree.map(jnp.zeros_like, agent.critic)
+    grads, metrics = jax.jit(lambda agent: impala.gradients(agent, args, state, steps, KEY))(agent)
+    return np.concatenate([x.ravel() for x in arrays(grads.actor)]), metrics["losses/policy_loss"]
+
+
+@pytest.mark.parametrize(
+    ("ratio", "reward", "loss", "learns"),
+    [(1.1, 1, -1.1 * 1.1, True), (2, 1, -2 * 1.2, False), (2, -1, 2 * 2, True), (0.5, -1, 0.5 * 0.8, False)],
+)
+def test_a_clipped_ratio_stops_a_move_only_in_the_direction_that_it_has_gone(impala, ratio, reward, loss, learns):
+    gradient, measured = policy_gradient(impala, "--clip-coef 0.2", ratio, jnp.full((8, 8), float(reward)))
+    assert measured == pytest.approx(loss, rel=1e-4) and gradient.any() == learns
+
+
+def test_without_lag_the_clipped_loss_has_the_papers_gradient(impala):
+    reward = jax.random.normal(KEY, (8, 8))
+    clipped, paper = (policy_gradient(impala, flags, 1, reward)[0] for flags in ("--clip-coef 0.2", ""))
+    np.testing.assert_allclose(clipped, paper, atol=1e-6)
+    assert abs(paper).max() > 1e-3
+
+
+def test_normalised_advantages_lose_their_mean_and_scale(impala):
+    reward = jax.random.normal(KEY, (8, 8))
+    normalised, _ = policy_gradient(impala, "--norm-adv", 1, 7 * reward + 3)
+    by_hand, _ = policy_gradient(impala, "", 1, (reward - reward.mean()) / reward.std())
+    np.testing.assert_allclose(normalised, by_hand, atol=1e-5)
+
+
+def test_one_deviation_for_all_states_without_a_tanh_is_a_plain_gaussian(impala):
+    args, env = tiny(impala, "--env-id Pendulum-v1 --init-std 3 --no-squash")
+    actor = initial_state(impala, args, env).policy.agent.actor
+    actions = actor(jax.random.normal(KEY, (4, 3)))
+    np.testing.assert_allclose(actions.stddev(), 3, rtol=1e-6)
+    np.testing.assert_allclose(actor.entropy(actions, KEY), 0.5 * np.log(2 * np.pi * np.e * 9), rtol=1e-6)
+    assert actor.squash(jnp.array([5.0])) == 5

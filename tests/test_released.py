@@ -28,6 +28,17 @@ RETUNED = {
     ("ppo_nnx", "toy_envs:clock"): {"activation": "relu", "norm_reward": True, "norm_adv": False},
     ("ppo_trxl_nnx", "CartPole-v1"): {"norm_reward": True},
     ("ppo_trxl_nnx", "toy_envs:clock"): {"norm_reward": True, "norm_adv": False, "head_norm": True},
+    ("impala_nnx", "brax/ant"): {
+        "num_envs": 1024,
+        "num_minibatches": 32,
+        "update_epochs": 4,
+        "learning_rate": 5e-4,
+        "ent_coef": 0,
+        "max_grad_norm": 0.5,
+        "adv_mode": "acme",
+        "actor_sizes": (64, 64),
+        "critic_sizes": (64, 64),
+    },
     ("es_nnx", "toy_envs:clock"): {"weight_decay": 0.5},
 }
 ARCHIVES = {"5955ded": "format-1", "4ffde19": "format-2", "7c55ad5": "7c55ad5"}
