@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from craftax.craftax_env import make_craftax_env_from_name
+from extra_envs import brax
 from gymnax.wrappers import FlattenObservationWrapper
 from gymnax.wrappers.purerl import GymnaxWrapper
 from helpers import failure, rows, slow, tiny_flags, train
@@ -119,6 +120,24 @@ def test_brax_swimmer_gets_the_one_backend_that_it_has(one_script):
     assert one_script.make_env("brax/swimmer").source[0].brax.backend == "generalized"
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", brax.CAN_HIDE_VELOCITIES)
+def test_hidden_velocities_are_the_joints_and_nothing_else(one_script, name):
+    whole, _ = jax.jit(one_script.make_env(f"brax/{name}").reset)(KEY)
+    hidden, (state, _) = jax.jit(one_script.make_env(f"brax/{name}", {"velocities": False}).reset)(KEY)
+    velocities = state.pipeline_state.qd
+    assert velocities.all() and (whole[-len(velocities) :] == velocities).all()
+    assert hidden.tolist() == [*whole[: -len(velocities)].tolist(), *[0] * len(velocities)]
+
+
+@pytest.mark.slow
+def test_a_step_hides_velocities_too_and_reports_the_distance(one_script):
+    env = one_script.make_env("brax/hopper", {"velocities": False, "backend": "spring"})
+    obs, (state, _), *_, extras = env.step(KEY, jax.jit(env.reset)(KEY)[1], jnp.ones(3))
+    assert obs[:5].all() and not obs[5:].any()
+    assert extras == {"charts/distance": state.pipeline_state.x.pos[0, 0]}
+
+
 def test_a_pool_hands_out_each_world_once_and_counts_reuse(one_gradient_script):
     script, env = one_gradient_script, one_gradient_script.make_env("toy_envs:pooled")
     envs = script.begin_rollout(env, jax.vmap(env.start)(jax.random.split(KEY, 8)), 1, jax.random.key(1))
@@ -197,6 +216,8 @@ def test_options_reach_the_constructor_and_the_parameters(one_script):
         ("CartPole-v1", {"gravty": 1}, "gravty is unknown.*gravity"),
         ("CartPole-v1", {"gravity": "low"}, "gravity takes a value like 9.8"),
         ("brax/ant", {"gravty": 1}, "gravty"),
+        ("brax/humanoid", {"velocities": False}, "only for ant, halfcheetah"),
+        ("brax/ant", {"velocities": "no"}, "velocities takes a value like True"),
         ("ssl/Shoot", {"delay_steps": -1}, "delay_steps"),
     ],
 )
