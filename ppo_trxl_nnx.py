@@ -4,7 +4,6 @@ Papers: PPO (arXiv 1707.06347), Transformer-XL (1901.02860), GTrXL (1910.06764),
 
     python ppo_trxl_nnx.py --env-id craftax --recipe million --run-dir runs/mine
     python ppo_trxl_nnx.py --run-dir runs/mine    # resumes it
-    python ppo_trxl_nnx.py --env-id MemoryChain-bsuite --env-kwargs memory_length 30
 
 The algorithm is above the fold: the arguments, the memory, the encoders, the agent, PPO's loss, and one update.
 Below the fold are the environments, the run directory and the training loop.
@@ -88,7 +87,7 @@ class Args:
     preset: str | None = None  # take the preset of this id, as for a factory that wraps brax/ant
     seed: Annotated[int, 0, 2**32 - 1] = 1  # seeds the weights, the environments and the actions
     total_timesteps: Steps = 500_000  # the budget, in environment steps
-    recipe: str | None = None  # named flags on top of the preset: million is Craftax-1M on a CPU
+    recipe: str | None = None  # named flags on top of the preset: million and hour are for Craftax on a CPU
 
     # Rollouts
     num_envs: Size = 16  # parallel environments, over all devices
@@ -153,6 +152,7 @@ class Args:
     fourier_features: Annotated[int, 0, 16] = 0  # frequencies at which the other values are also given
     egocentric: bool = False  # turn the map and the moves so that the agent always faces up
     mirror: bool = False  # learn from that view's mirror image in every second epoch
+    novelty_coef: Weight | None = None  # weight of a bonus for rare values; the tile underfoot becomes an input too
 
     # Run directory
     exp_name: str = Path(globals().get("__file__", "notebook")).stem  # labels the run, in figures and in W&B too
@@ -198,12 +198,14 @@ RECIPES = {
         --gamma 0.99 --ent-coef 0.01 --eval-episodes 0""",
     "million": """--total-timesteps 1e6 --num-envs 48 --num-steps 64 --num-minibatches 4 --update-epochs 3
         --gamma 0.925 --gae-lambda 0.625 --norm-reward --no-clip-vloss --vf-coef 1 --max-grad-norm 0.5
-        --optimizer muon --learning-rate 2e-3 --clip-coef-up 1 --ent-coef 0.01
+        --optimizer muon --learning-rate 2e-3 --clip-coef-up 1 --ent-coef 0.01 --hidden-size 128 --head-norm
         --trxl-dim 128 --trxl-num-layers 1 --trxl-num-heads 4 --trxl-memory-length 4 --trxl-grad-window 32
-        --no-trxl-gating --hidden-size 128 --head-norm
-        --tile-dim 16 --tile-radius 3 --fourier-features 4 --egocentric --mirror""",
+        --no-trxl-gating --tile-dim 16 --tile-radius 3 --fourier-features 4 --egocentric --mirror""",
 }
-NEEDS = {"tile_radius": "tile_dim", "fourier_features": "tile_dim", "egocentric": "tile_radius", "mirror": "egocentric"}
+RECIPES["hour"] = f"""{RECIPES["million"]} --total-timesteps 3e7 --num-envs 128 --num-minibatches 8 --update-epochs 2
+    --gamma 0.96 --learning-rate 1e-3 --final-ent-coef 1e-3 --ent-anneal-power 6 --tile-radius 4 --novelty-coef 2e-3"""
+NEEDS = {"tile_radius": "tile_dim", "fourier_features": "tile_dim", "novelty_coef": "tile_dim"}
+NEEDS |= {"egocentric": "tile_radius", "mirror": "egocentric"}
 
 
 def preset(env_id: str, recipe: str | None = None) -> Args:
@@ -280,7 +282,6 @@ class Layer(nnx.Module):
         width = args.trxl_attention_dim or dim
         linear = partial(nnx.Linear, dtype=compute_dtype(args), rngs=rngs)
         self.heads = args.trxl_num_heads
-        self.length = args.trxl_memory_length
         self.norm1 = nnx.LayerNorm(dim, rngs=rngs)
         self.norm2 = nnx.LayerNorm(dim, rngs=rngs)
         self.query = linear(dim, width)
@@ -306,7 +307,7 @@ class Layer(nnx.Module):
     def __call__(self, x: Array, age: Array, keys: Array, values: Array, align: Callable) -> Array:
         """x [B, G, D], age [B, G]. `align` moves scores from oldest-first order to the order of the keys."""
         query = self.split_heads(self.query(self.norm1(x)))
-        distance = jnp.arange(self.length, -1, -1)
+        distance = jnp.arange(keys.shape[2] - x.shape[1], -1, -1)  # from M steps back to this one
         by_distance = jnp.where(distance <= age[:, None, :, None], 0.0, -jnp.inf).astype(keys.dtype)
         if self.position is not None:
             positions = self.split_heads(self.position(sinusoid(distance, x.shape[-1])))
@@ -335,7 +336,6 @@ class Memory(nnx.Module):
     def __init__(self, args: Args, rngs: nnx.Rngs):
         self.layers = nnx.List(Layer(args, rngs) for _ in range(args.trxl_num_layers))
         self.past_shape = (args.trxl_memory_length, args.trxl_num_layers, args.trxl_dim)
-        self.absolute = args.trxl_positions == "absolute"
 
     def initial(self, num_envs: int) -> Array:
         """The past before any step."""
@@ -349,7 +349,6 @@ class Memory(nnx.Module):
 
     def step(self, cache: Cache, x: Array, age: Array) -> tuple[Cache, Array, Array]:
         """Act: x [B, D], age [B] -> the next cache, this step's record, the output [B, D]."""
-        x = x + sinusoid(age, x.shape[-1]) if self.absolute else x
         x = x[:, None]
         write = partial(jax.lax.dynamic_update_slice_in_dim, start_index=cache.slot, axis=2)
         inputs = []
@@ -364,7 +363,6 @@ class Memory(nnx.Module):
 
     def window(self, past: Array, x: Array, age: Array) -> Array:
         """Learn: x [B, G, D], age [B, G] -> the outputs [B, G, D] of G steps at once."""
-        x = x + sinusoid(age, x.shape[-1]) if self.absolute else x
         for i, layer in enumerate(self.layers):
             keys, values = layer.keys_values(jnp.concatenate([past[:, :, i], x], axis=1))
             x = layer(x, age, keys, values, align=skew)
@@ -464,6 +462,7 @@ class Tiles(nnx.Module):
         taken = np.append(where, self.facing + np.arange(4)) if self.facing else where
         seen = np.concatenate([part.start + np.arange(math.prod(part.shape)) for part in parts])
         self.others = tuple(np.setdiff1d(seen, taken).tolist())
+        self.centre = tuple(int(where[shape[0] // 2, shape[1] // 2, 0]) + x for x in (0, shape[2]))  # its span
         if radius := args.tile_radius:
             where = where[shape[0] // 2 - radius :, shape[1] // 2 - radius :][: 2 * radius + 1, : 2 * radius + 1]
         self.rows = tuple((int(row.min()), int(row.max()) + 1) for row in where)
@@ -471,6 +470,7 @@ class Tiles(nnx.Module):
         embedding = partial(nnx.Linear, shape[2], kernel_init=nnx.initializers.normal(0.5), rngs=rngs)
         self.tile = embedding(args.tile_dim)
         self.ahead = embedding(args.trxl_dim) if self.facing else None
+        self.underfoot = None if args.novelty_coef is None else embedding(args.trxl_dim)
         self.values = nnx.Linear(max(len(self.others), 1) * (1 + 2 * args.fourier_features), args.trxl_dim, rngs=rngs)
         self.norm = nnx.LayerNorm(args.trxl_dim, rngs=rngs)
         self.size = where[..., 0].size * args.tile_dim + args.trxl_dim
@@ -480,10 +480,10 @@ class Tiles(nnx.Module):
         rows = [flat[:, start:end] for start, end in self.rows]  # on a CPU, faster than one slice of the map
         tiles = jnp.stack(rows, axis=1).reshape(len(flat), -1, self.tile.in_features)  # [N, tiles, channels]
         embedded = self.tile(tiles)
-
         values = flat[:, np.array(self.others)] if self.others else jnp.zeros((len(flat), 1))
         waves = [wave for f in self.frequencies for wave in (jnp.sin(f * values), jnp.cos(f * values) - 1)]
         summary = self.norm(self.values(jnp.concatenate([values, *waves], axis=-1)))
+        summary += self.underfoot(flat[:, slice(*self.centre)]) if self.underfoot else 0
         if self.facing and self.ahead:
             facing = flat[:, self.facing : self.facing + 4].argmax(-1)
             numbers = np.arange(tiles.shape[1]).reshape(len(rows), -1)  # of the tiles, as a map
@@ -494,6 +494,12 @@ class Tiles(nnx.Module):
             summary += (nnx.one_hot(facing, 4)[..., None] * neighbours).sum(1)  # most actions work on the tile ahead
         features = [nnx.relu(embedded).reshape(len(flat), -1), 2 * nnx.relu(summary)]
         return jnp.concatenate(features, axis=-1).reshape(*obs.shape[:-1], -1)
+
+    def novelty(self, obs: Array) -> Array:
+        """[T, B, size] -> a bonus [T, B] of mean 0, for what is seldom underfoot or seldom above 0 in this rollout."""
+        present = jnp.concatenate([obs[..., slice(*self.centre)], obs[..., np.array(self.others, int)]], axis=-1) > 0
+        share = over_devices(jax.lax.pmean, present.mean((0, 1)))
+        return jnp.where(share > 0, (present - share) / share**0.75, 0).sum(-1)
 
 
 def turn_moves(outputs: Array, facing: Array, mirrored: Array | bool) -> Array:
@@ -526,12 +532,14 @@ class Agent(nnx.Module):
             self.critic = nnx.Sequential(nnx.LayerNorm(critic_inputs, rngs=rngs), self.critic)
         self.feedback = nnx.Linear(env.num_outputs + 1, args.trxl_dim, rngs=rngs) if args.prev_action_reward else None
         self.log_std = None if env.choices else nnx.Param(jnp.log(jnp.full(env.num_outputs, args.init_std, float)))
+        self.absolute = args.trxl_positions == "absolute"
         self.branches = env.branches
         self.facing = env.abilities.facing if args.egocentric else None
 
     def embed(self, obs: Array, timestep: TimeStep, mirrored: Array | bool = False) -> Array:
         """The memory's input [..., D]."""
         x = self.encoder(obs, mirrored) if self.facing else self.encoder(obs)
+        x = x + sinusoid(timestep.age, x.shape[-1]) if self.absolute else x
         if self.feedback is None:
             return x
         action = timestep.prev_action
@@ -626,9 +634,7 @@ def anneal(args: Args, name: str, start: float, end: float | None, updates: Arra
     return jnp.asarray(start) if end is None else end + (start - end) * remaining**power
 
 
-def ppo_loss(
-    agent: Agent, args: Args, state: TrainState, batch: Batch, mirrored: Array | bool = False
-) -> tuple[Array, Metrics]:
+def ppo_loss(agent: Agent, args: Args, state: TrainState, batch: Batch, mirrored: Any = False) -> tuple[Array, Metrics]:
     """The clipped loss of windows [B, G] on this device."""
     steps, advantage, past = batch
     obs = state.policy.observe(steps.timestep)
@@ -667,11 +673,9 @@ def ppo_loss(
     }
 
 
-def gradients(
-    agent: Agent, args: Args, state: TrainState, batch: Batch, mirrored: Array | bool = False
-) -> tuple[Agent, Metrics]:
+def gradients(agent: Agent, args: Args, state: TrainState, batch: Batch, **view: Any) -> tuple[Agent, Metrics]:
     """The loss's gradient and metrics over all devices."""
-    grads, metrics = jax.grad(ppo_loss, has_aux=True)(agent, args, state, batch, mirrored)
+    grads, metrics = jax.grad(ppo_loss, has_aux=True)(agent, args, state, batch, **view)
     grads, metrics = over_devices(jax.lax.pmean, (grads, metrics))
     norms = {f"grad_norm/{name}": optax.tree.norm(module) for name, module in nnx.state(grads).items()}
     return grads, metrics | norms
@@ -741,7 +745,6 @@ def init(args: Args, env: Env, key: Array) -> TrainState:
 
 
 def rollout(args: Args, env: Env, state: TrainState, key: Array) -> Rollout:
-    """Act for T steps."""
     policy = state.policy
     begin_key, key = jax.random.split(key)
 
@@ -798,7 +801,7 @@ def learn(args: Args, state: TrainState, batch: Batch, key: Array) -> tuple[Lear
     learning_rate = anneal(args, "lr", args.learning_rate, final_rate, state.updates)
 
     def train_step(learner: Learner, rows: Array) -> tuple[Learner, Metrics]:
-        grads, metrics = gradients(learner.agent, args, state, minibatch(args, batch, rows), learner.mirrored)
+        grads, metrics = gradients(learner.agent, args, state, minibatch(args, batch, rows), mirrored=learner.mirrored)
         changes, opt_state = optimizer(args, learning_rate).update(grads, learner.opt_state, learner.agent)
         return learner._replace(agent=optax.apply_updates(learner.agent, changes), opt_state=opt_state), metrics
 
@@ -826,6 +829,9 @@ def update(args: Args, env: Env, state: TrainState) -> tuple[TrainState, Metrics
     act_key, learn_key = jax.random.split(jax.random.fold_in(device_key, device_index()))
     envs, steps, next_value, records, metrics = rollout(args, env, state, act_key)
 
+    if args.novelty_coef is not None:  # it falls to 0 on the entropy weight's schedule
+        bonus = state.policy.agent.encoder.layers[0].novelty(steps.timestep.obs)
+        steps = steps._replace(reward=steps.reward + anneal(args, "ent", args.novelty_coef, 0, state.updates) * bonus)
     return_stats = state.return_stats
     discounted_return = state.actors.discounted_return
     if args.norm_reward:

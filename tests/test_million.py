@@ -1,4 +1,4 @@
-"""The ingredients of --recipe million."""
+"""The ingredients of --recipe million and --recipe hour."""
 
 from functools import partial
 
@@ -99,3 +99,23 @@ def test_a_map_with_no_other_values_has_the_encoder_too(trxl):
     args, env = tiny(trxl, "--env-id Breakout-MinAtar --tile-dim 4 --fourier-features 1")
     tiles = trxl.Tiles(args, env, list(env.parts.values()), nnx.Rngs(0))
     assert tiles(jnp.ones((2, 3, env.obs_size))).shape == (2, 3, 10 * 10 * 4 + 8)
+
+
+def test_the_novelty_bonus_has_its_worked_value(trxl):
+    args, env = tiny(trxl, f"{VIEW} --novelty-coef 1")
+    tiles = trxl.Tiles(args, env, list(env.parts.values()), nnx.Rngs(0))
+    obs = np.zeros((4, 4, env.obs_size), "float32")  # a map [5, 7, 2], one value, and the facing
+    obs[..., 34] = 1  # always underfoot
+    obs[2, 1, 35] = 1  # underfoot in 1 step of 16, and 16 ** 0.75 is 8
+    obs[0, 3, 70] = 0.3  # as rare
+    obs[1, 1, [33, 36, 71]] = 1  # other tiles and the facing do not count
+    expected = np.full((4, 4), -1.0)
+    expected[2, 1] = expected[0, 3] = 7
+    assert_allclose(tiles.novelty(jnp.asarray(obs)), expected, rtol=1e-6)
+
+
+def test_the_tile_underfoot_is_the_maps_centre_and_no_other(trxl):
+    args, env = tiny(trxl, "--env-id toy_envs:garden --tile-dim 2 --tile-radius 2 --novelty-coef 0")
+    tiles = trxl.Tiles(args, env, list(env.parts.values()), nnx.Rngs(0))
+    summaries = tiles(jnp.eye(env.obs_size)[:70])[:, -args.trxl_dim :]  # with one cell of the map set
+    assert np.flatnonzero(abs(summaries - summaries[0]).max(1)).tolist() == [34, 35]

@@ -56,8 +56,6 @@ def plain_sinusoid(position, size):
 
 def plain_transformer(args, memory, x, ages):
     """One environment's outputs [T, D], with no cache, no mask and no batching."""
-    if args.trxl_positions == "absolute":
-        x = x + [plain_sinusoid(age, x.shape[1]) for age in ages]
     for layer in memory.layers:
         seen = [x[t - min(age, args.trxl_memory_length) : t + 1] for t, age in enumerate(ages)]
         x = np.array([plain_layer(args, layer, inputs) for inputs in seen])
@@ -114,6 +112,14 @@ def test_acting_and_learning_equal_the_plain_transformer(trxl, rollout, grad_win
             learned = window(memory, records[:, offset : offset + 4], x[steps], ages[steps])
             assert_allclose(learned, expected[steps], atol=1e-5, rtol=1e-5)
         past = records[:, rollout:]
+
+
+def test_absolute_positions_add_the_sinusoid_of_the_age(trxl):
+    args, env = tiny(trxl, "--env-id CartPole-v1 --trxl-positions absolute")
+    agent = trxl.Agent(args, env, nnx.Rngs(0))
+    obs, ages = jnp.ones((3, 4)), np.array([0, 1, 37])
+    embedded = agent.embed(obs, trxl.TimeStep(None, ages, None, None))
+    assert_allclose(embedded - agent.encoder(obs), [plain_sinusoid(age, args.trxl_dim) for age in ages], atol=1e-5)
 
 
 def test_memory_crosses_neither_a_reset_nor_environments(trxl):
