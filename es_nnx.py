@@ -3,7 +3,7 @@
 Papers: ES (arXiv 1703.03864), low-rank noise (2511.16652), the spiking network (2305.17650).
 
     python es_nnx.py --env-id CartPole-v1 --network snn
-    python es_nnx.py --env-id brax/ant --noise-rank 4 --run-dir runs/mine
+    python es_nnx.py --env-id brax/ant --recipe cpu --run-dir runs/mine
     python es_nnx.py --run-dir runs/mine    # resumes it
 
 The algorithm is above the fold: the arguments, the networks, the noise and the ranks, and one generation.
@@ -77,7 +77,7 @@ Positive = Annotated[float, 1e-9, 1e30]
 
 @dataclass(frozen=True)
 class Args:
-    """Evolution strategies. The values shown are the preset of the given --env-id and --network."""
+    """Evolution strategies. The values shown are the preset of the given --env-id, --network and --recipe."""
 
     # Task
     env_id: str = "CartPole-v1"  # craftax, a gymnax id, brax/ant, ssl/Shoot, module:factory
@@ -85,6 +85,7 @@ class Args:
     preset: str | None = None  # take the preset of this id, as for a factory that wraps brax/ant
     seed: Annotated[int, 0, 2**32 - 1] = 1  # seeds the weights, the environments and the noise
     total_generations: Annotated[int, 1, 2**31 - 1] = 100  # the budget; a generation is one update
+    recipe: Literal["cpu"] | None = None  # named flags on top of the preset: cpu trains brax's robots in minutes
 
     # Evolution
     pop_size: Size = 256  # members over all devices, the unperturbed ones included
@@ -93,6 +94,7 @@ class Args:
     noise_rank: Count = 0  # rank of each matrix's noise; 0 is full rank
     learning_rate: Weight = 0.03  # AdamW's step size
     weight_decay: Weight = 0.1  # AdamW's weight decay
+    ramp_generations: Count = 0  # generations over which the time limit grows from a tenth to the whole
 
     # Network
     network: str = "mlp"  # mlp, gru, lstm or snn
@@ -137,16 +139,21 @@ PRESETS = {  # every row that matches --env-id applies, in this order
     "ssl/*": "--total-generations 500 --pop-size 1024 --eval-size 64 --sigma 0.05 --learning-rate 0.02",
 }
 OWN = "--weight-decay 0.5"  # for a module:factory. If the weights outgrow the noise, no member tries another action
+CPU = """--total-generations 1000 --ramp-generations 1000 --pop-size 256 --eval-size 4 --hidden-size 32 --noise-rank 1
+    --sigma 0.04 --learning-rate 0.01"""
+CPU_SNN = "--sigma 0.15 --learning-rate 0.04"  # its weights start with a deviation of 1
 
 
-def preset(env_id: str, network: str | None = None) -> Args:
+def preset(env_id: str, network: str | None = None, recipe: Literal["cpu"] | None = None) -> Args:
     """The tuned arguments for an environment and a network."""
     args = with_flags(Args(env_id=env_id), OWN if ":" in env_id else tuned_flags(env_id))
     if args.network == "lstm" and network not in (None, "lstm"):  # the others have fewer weights to a unit
         args = replace(args, hidden_size=2 * args.hidden_size)
     if network == "snn":
         args = replace(args, sigma=0.3, learning_rate=0.15)
-    return replace(args, network=network or args.network)
+    if recipe:
+        args = with_flags(args, f"{CPU} {CPU_SNN}" if network == "snn" else CPU)
+    return replace(args, network=network or args.network, recipe=recipe)
 
 
 def num_updates(args: Args) -> int:
@@ -160,6 +167,8 @@ def check(args: Args, env: Env) -> None:
     require_multiple(args, "eval_size", 2, "a pair")
     require_multiple(args, "pop_size", 2 * jax.device_count(), "a pair for each device")
     require(not env.abilities.on_host, f"{env.id} steps on the host, and ES needs an environment written in JAX")
+    has_limit = "max_steps_in_episode" in leaves_by_name(env.source[1])
+    require(has_limit or not args.ramp_generations, f"--ramp-generations needs a max_steps_in_episode in {env.id}")
     keys = ", ".join(env.entries) or "none"
     require(seen_by(args, env), f"--policy-obs-key {args.policy_obs_key} finds no observation. Its keys are: {keys}")
 
@@ -433,8 +442,24 @@ def init(args: Args, env: Env, key: Array) -> TrainState:
     return TrainState(Policy(agent, obs_stats), optimizer(args).init(agent), Actors(envs.tally), key)
 
 
+def time_limit(args: Args, env: Env, opt_state: optax.OptState) -> dict[str, Array] | None:
+    """Short episodes make the first generations cheap. The limit grows by the same factor in each."""
+    if not args.ramp_generations:
+        return None
+    _, generation = optax.tree.get_all_with_path(opt_state, "count")[0]
+    remaining = jnp.maximum(1 - generation / args.ramp_generations, 0)
+    return {"max_steps_in_episode": jnp.ceil(env.source[1].max_steps_in_episode * 0.1**remaining).astype(int)}
+
+
 def run_episodes(
-    env: Env, policy: Policy, noise: Noise, scales: Array, memory: Memory, keys: Array, warmup_steps: int = 0
+    env: Env,
+    policy: Policy,
+    noise: Noise,
+    scales: Array,
+    memory: Memory,
+    keys: Array,
+    warmup_steps: int = 0,
+    params: dict[str, Array] | None = None,
 ) -> Member:
     """Every member [P, 2] plays one episode from a fresh start, or else that many steps of as many as it takes."""
 
@@ -446,7 +471,7 @@ def run_episodes(
         return Sums(reward, shift, shift**2, decision.metrics)
 
     def start(memory: Memory, key: Array) -> Member:
-        envs = env.start(jax.random.fold_in(key, 0))
+        envs = env.start(jax.random.fold_in(key, 0), params=params)
         sums = measure(envs.timestep, policy.step(memory, envs.timestep), jnp.float32(0))
         return Member(memory, envs, optax.tree.zeros_like(sums), live=jnp.bool(True))
 
@@ -512,7 +537,8 @@ def update(args: Args, env: Env, state: TrainState) -> tuple[TrainState, Metrics
         healthy = jnp.isfinite(warm.sums.reward)
         metrics["charts/warmup_return"] = mean_over(warm.sums.reward, healthy & perturbed)
         metrics["charts/warmup_eval_return"] = mean_over(warm.sums.reward, healthy & ~perturbed)
-    members = run_episodes(env, policy, noise, scales, memory, member_keys(episode_key))
+    limit = time_limit(args, env, state.opt_state)
+    members = run_episodes(env, policy, noise, scales, memory, member_keys(episode_key), params=limit)
 
     fitness = over_devices(jax.lax.all_gather, members.sums.reward, tiled=True)[:num_perturbed]
     ranks = centered_ranks(fitness.ravel()).reshape(-1, 2)

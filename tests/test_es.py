@@ -152,3 +152,24 @@ def test_a_fifth_network_needs_no_other_change(es, monkeypatch):
 
     monkeypatch.setitem(es.NETWORKS, "affine", Affine)
     assert generation(es, "--network affine --noise-rank 1")[2]["charts/mine"] == pytest.approx(7)
+
+
+def test_the_time_limit_grows_from_a_tenth_to_the_whole(es):
+    args, env = tiny(es, "--env-id Pendulum-v1 --ramp-generations 2")
+    state, update, lengths = initial_state(es, args, env), jax.jit(partial(es.update, args, env)), []
+    for _ in range(4):
+        state, metrics = update(state)
+        lengths.append(metrics["charts/episodic_length"])
+    assert lengths == [20, 64, 200, 200]  # 200 / sqrt(10) is 63.2
+    assert es.evaluate(env, state.policy, 2, 0, True)["eval/episodic_length"] == 200
+
+
+def test_a_ramp_is_refused_where_there_is_no_limit_to_vary(es):
+    with pytest.raises(es.UsageError, match="--ramp-generations needs a max_steps_in_episode"):
+        es.check(es.Args(ramp_generations=5), es.make_env("craftax-classic"))
+
+
+def test_the_cpu_recipe_goes_on_top_of_a_networks_preset_and_under_typed_flags(es):
+    args = es.parse_args(["--env-id", "brax/ant", "--recipe", "cpu", "--network", "snn", "--pop-size", "64"])
+    assert (args.hidden_size, args.sigma, args.pop_size) == (32, 0.15, 64)
+    assert es.parse_args(["--env-id", "brax/ant", "--recipe", "cpu"]).network == "lstm"

@@ -55,6 +55,9 @@ MINATAR = {"Breakout": 28, "Asterix": 30, "Freeway": 59, "SpaceInvaders": 175}  
 BRAX = {"ant": 5000, "halfcheetah": 4200, "hopper": 1400, "humanoid": 7500}
 TUNED_PPO = {"ant": 7091, "halfcheetah": 5049, "hopper": 2504, "humanoid": 6309}  # greedy, the best of ten rates
 SMALL_ES = "--network mlp --hidden-size 32 --pop-size 256 --eval-size 8 --weight-decay 0.3 --total-generations 400"
+WALKING = {"lstm": 3000, "gru": 3000, "snn": 2000}
+EVOJAX = "6726 (EvoJAX)"
+NO_VELOCITIES = "--env-kwargs velocities False --recipe cpu --total-generations 600 --ramp-generations 600"
 SSL = {"GoToPose": 0.99, "Intercept": 0.99, "Shoot": 0.92, "BallPlacement": 0.99}
 SSL_REAL = {"GoToPose": 0.99, "Intercept": 0.985, "Shoot": 0.89, "BallPlacement": 0.945}
 GO1 = "playground/Go1JoystickFlatTerrain"
@@ -172,6 +175,15 @@ SUITES = {
         Task(PPO, "DeepSea-bsuite", f"{DEEP} --num-envs 16", at_most=0.1),
         Task(PQN, "Breakout-MinAtar"),
         Task(PPO, "Breakout-MinAtar", "", MINATAR["Breakout"], published=f"{GYMNAX['Breakout']} (gymnax)"),
+    ],
+    "brax-es-cpu": [
+        *(
+            Task(ES, "brax/ant", f"--recipe cpu --network {name}", mark, published=EVOJAX, metric=EVALUATED)
+            for name, mark in WALKING.items()
+        ),
+        Task(ES, "brax/humanoid", "--recipe cpu --network snn", metric=EVALUATED),
+        Task(ES, "brax/ant", f"{NO_VELOCITIES} --network lstm", metric=EVALUATED),
+        Task(ES, "brax/ant", f"{NO_VELOCITIES} --network mlp", metric=EVALUATED),
     ],
     "brax-es": [Task(ES, "brax/humanoid", metric=CENTRE)],
     "craftax-1m": [
