@@ -30,13 +30,14 @@ TIMED = {
 SEARCH_LENGTH = "--seeds 1 --total-timesteps 1e8 --anneal-steps 1e9"
 SEARCH = f"""{SEARCH_LENGTH} --grid gamma=0.99,0.999 --grid clip-vloss=true,false
     --grid update-epochs=1,4 --grid prev-action-reward=true,false"""
-# What earns its place in --recipe million, as candidates for a billion steps. The first grid gives their baseline.
+# What earns its place in --recipe million or hour, as candidates for a billion steps. The first grid gives their baseline.
 CANDIDATES = {
     "muon": "--optimizer muon --learning-rate 4e-4",
     "norm": "--head-norm",
     "clip": "--clip-coef-up 1",
     "tiles": "--tile-dim 16 --fourier-features 4",
     "view": "--tile-dim 16 --fourier-features 4 --tile-radius 4 --egocentric --mirror",
+    "novelty": "--tile-dim 16 --fourier-features 4 --novelty-coef 2e-3 --ent-anneal-power 6",
 }
 CANDIDATES["all"] = " ".join(flags for name, flags in CANDIDATES.items() if name != "tiles")
 BILLION = "{runs}/ppo_trxl_nnx-craftax/seed-1"

@@ -24,7 +24,9 @@ command, versions and a small curve. `python benchmark/reproduce.py --tables` ma
 | --- | --- |
 | Run | The script, its `--env-id` and its flags |
 | Score | The training return, or success rate, over the last 5% of a run: the mean, and then each seed's |
-| Score in `playground` | That of the final greedy evaluation, over 128 episodes |
+| Score in `playground`, `brax-impala` and `brax-es-cpu` | That of the final greedy evaluation, over 128 episodes |
+| Score in `craftax-hour` | That of the final evaluation, with sampled actions |
+| Score with `--recipe million` or `hour` | It uses the game's symmetry, unless the row has `--no-egocentric` |
 | 95% interval | Student's, of that mean. One seed has none |
 | Mark | What the mean must reach, or for a control stay under |
 | Hardware | The machine. Most runs had only one of its cores |
@@ -35,6 +37,8 @@ command, versions and a small curve. `python benchmark/reproduce.py --tables` ma
 | gymnax | The PPO column of the README of RobertTLange/gymnax |
 | CleanRL | The result tables in CleanRL's documentation |
 | Playground | Reported for brax's PPO on MuJoCo Playground's tasks, on a GPU: 50M steps, and 202M for the G1 |
+| DiscoGen | The baselines of AlexGoldie/discogen at commit d6e69b7: a tuned PPO after 50M steps |
+| EvoJAX | OpenES in the benchmarks of google/evojax, after 1,200 generations. Its ant is brax's old one, which is another task |
 | Reytuag | The runs of Reytuag/transformerXL_PPO_JAX |
 | Craftax paper | [Matthews et al. 2024](https://arxiv.org/abs/2402.16801), as a return out of 226 |
 """

@@ -58,6 +58,7 @@ SMALL_ES = "--network mlp --hidden-size 32 --pop-size 256 --eval-size 8 --weight
 WALKING = {"lstm": 3000, "gru": 3000, "snn": 2000}
 EVOJAX = "6726 (EvoJAX)"
 NO_VELOCITIES = "--env-kwargs velocities False --recipe cpu --total-generations 600 --ramp-generations 600"
+BLIND_POLE = "--env-kwargs velocities False --recipe cpu --total-generations 300 --ramp-generations 300"
 SSL = {"GoToPose": 0.99, "Intercept": 0.99, "Shoot": 0.92, "BallPlacement": 0.99}
 SSL_REAL = {"GoToPose": 0.99, "Intercept": 0.985, "Shoot": 0.89, "BallPlacement": 0.945}
 GO1 = "playground/Go1JoystickFlatTerrain"
@@ -184,6 +185,8 @@ SUITES = {
         Task(ES, "brax/humanoid", "--recipe cpu --network snn", metric=EVALUATED),
         Task(ES, "brax/ant", f"{NO_VELOCITIES} --network lstm", metric=EVALUATED),
         Task(ES, "brax/ant", f"{NO_VELOCITIES} --network mlp", metric=EVALUATED),
+        Task(ES, "brax/inverted_pendulum", f"{BLIND_POLE} --network lstm", metric=EVALUATED),
+        Task(ES, "brax/inverted_pendulum", f"{BLIND_POLE} --network mlp", metric=EVALUATED),
     ],
     "brax-es": [Task(ES, "brax/humanoid", metric=CENTRE)],
     "craftax-1m": [
