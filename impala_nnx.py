@@ -110,7 +110,7 @@ class Args:
     num_minibatches: Size = 4  # minibatches per epoch; each is a set of whole trajectories
     update_epochs: Size = 1  # passes over a rollout
     norm_adv: bool = False  # normalise advantages in each minibatch
-    clip_coef: Weight | None = None  # PPO's clip range for the policy's ratio; None is the paper's loss
+    clip_coef: Weight | None = None  # PPO's clip range for the policy's change in an update; None is the paper's loss
     learning_rate: Weight = 1e-3  # Adam's step size at the start
     anneal_lr: bool = True  # lower the learning rate linearly to 0
     ent_coef: Weight = 0.01  # weight of the entropy bonus
@@ -407,9 +407,11 @@ def impala_loss(agent: Agent, args: Args, state: TrainState, steps: Transition, 
         advantage = (advantage - mean) / (jnp.sqrt(variance) + 1e-8)
     if args.clip_coef is None:
         policy_loss = -(advantage * log_prob).mean()
-    else:  # as in Sample Factory (arXiv 2006.11751)
-        clipped_ratio = jnp.clip(ratio, 1 - args.clip_coef, 1 + args.clip_coef)
-        policy_loss = -jnp.minimum(ratio * advantage, clipped_ratio * advantage).mean()
+    else:  # the clip holds the policy near the one that this update began with, however stale the actors are
+        at_start = state.policy.agent.actor(obs).log_prob(steps.sample) if args.actor_lag else steps.log_prob
+        change = jnp.exp(log_prob - at_start)
+        clipped_change = jnp.clip(change, 1 - args.clip_coef, 1 + args.clip_coef)
+        policy_loss = -jnp.minimum(change * advantage, clipped_change * advantage).mean()
     value_loss = ((value - target) ** 2).mean()
     entropy = agent.actor.entropy(distribution, key).mean()
     loss = policy_loss + args.vf_coef * value_loss - args.ent_coef * entropy

@@ -37,9 +37,9 @@ CANDIDATES = {
     "clip": "--clip-coef-up 1",
     "tiles": "--tile-dim 16 --fourier-features 4",
     "view": "--tile-dim 16 --fourier-features 4 --tile-radius 4 --egocentric --mirror",
-    "novelty": "--tile-dim 16 --fourier-features 4 --novelty-coef 2e-3 --ent-anneal-power 6",
 }
 CANDIDATES["all"] = " ".join(flags for name, flags in CANDIDATES.items() if name != "tiles")
+CANDIDATES["novelty"] = f"{CANDIDATES['all']} --novelty-coef 2e-3 --ent-anneal-power 6"
 BILLION = "{runs}/ppo_trxl_nnx-craftax/seed-1"
 
 JOBS = {  # by name: a tool of this folder, and its flags

@@ -90,9 +90,11 @@ def test_a_clipped_ratio_stops_a_move_only_in_the_direction_that_it_has_gone(imp
     assert measured == pytest.approx(loss, rel=1e-4) and gradient.any() == learns
 
 
-def test_without_lag_the_clipped_loss_has_the_papers_gradient(impala):
+@pytest.mark.parametrize(("lag", "ratio"), [(0, 1), (3, 0.5)])
+def test_the_clipped_loss_begins_an_update_with_the_papers_gradient(impala, lag, ratio):
     reward = jax.random.normal(KEY, (8, 8))
-    clipped, paper = (policy_gradient(impala, flags, 1, reward)[0] for flags in ("--clip-coef 0.2", ""))
+    clipped, _ = policy_gradient(impala, f"--actor-lag {lag} --clip-coef 0.2", ratio, reward)
+    paper, _ = policy_gradient(impala, f"--actor-lag {lag}", ratio, reward)
     np.testing.assert_allclose(clipped, paper, atol=1e-6)
     assert abs(paper).max() > 1e-3
 
