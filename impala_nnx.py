@@ -278,8 +278,8 @@ class Actor(nnx.Module):
         outputs = env.num_outputs if env.choices or args.init_std else 2 * env.num_outputs
         self.features = Features(args, parts_of(args, env, "policy_obs_key"), rngs)
         self.mlp = mlp(args, [self.features.size, *args.actor_sizes, outputs], 0.01, rngs)
-        shared_std = args.init_std and not env.choices
-        self.log_std = nnx.Param(jnp.log(jnp.full(outputs, args.init_std, float))) if shared_std else None
+        shared_std = None if env.choices else args.init_std
+        self.log_std = nnx.Param(jnp.log(jnp.full(outputs, shared_std, float))) if shared_std else None
         self.branches = env.branches
         self.squashed = tuple(args.squash and bounded for bounded in env.bounded)  # for each continuous action
 

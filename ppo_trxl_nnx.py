@@ -521,7 +521,7 @@ class Agent(nnx.Module):
         seen = parts_of(args, env, "policy_obs_key")
         features = Tiles(args, env, seen, rngs) if args.tile_dim else Features(args, seen, rngs)
         linear = nnx.Linear(features.size, args.trxl_dim, dtype=compute_dtype(args), rngs=rngs)
-        self.encoder = nnx.Sequential(features, linear, jnp.float32)
+        self.encoder: Any = nnx.Sequential(features, linear, jnp.float32)
         self.memory = Memory(args, rngs)
         self.unseen = Features(args, [x for x in parts_of(args, env, "value_obs_key") if x not in seen], rngs)
         critic_inputs = args.trxl_dim + self.unseen.size

@@ -1,6 +1,6 @@
 """Draw the recorded runs of --recipe hour: against steps, beside the published curve, and against time.
 
-    python benchmark/craftax_curves.py docs/images
+python benchmark/craftax_curves.py docs/images
 """
 
 from pathlib import Path

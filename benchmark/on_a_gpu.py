@@ -30,7 +30,7 @@ TIMED = {
 SEARCH_LENGTH = "--seeds 1 --total-timesteps 1e8 --anneal-steps 1e9"
 SEARCH = f"""{SEARCH_LENGTH} --grid gamma=0.99,0.999 --grid clip-vloss=true,false
     --grid update-epochs=1,4 --grid prev-action-reward=true,false"""
-# What earns its place in --recipe million or hour, as candidates for a billion steps. The first grid gives their baseline.
+# What earns its place in the CPU's recipes, as candidates for a billion steps. The first grid gives their baseline.
 CANDIDATES = {
     "muon": "--optimizer muon --learning-rate 4e-4",
     "norm": "--head-norm",

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import actor_lag
+import craftax_curves
 import jax
 import jax.numpy as jnp
 import pytest
@@ -161,3 +162,9 @@ def test_masked_cartpole_hides_both_velocities(one_script):
 def test_minigrid_memory_shows_one_tile_and_one_colour_in_each_cell(one_script):
     env, key = one_script.make_env("nnx_rl.memory_tasks:minigrid_memory"), jax.random.key(0)
     assert env.reset(key)[0].sum() == 2 * 9 and env.choices == (6,) and env.extras == ("charts/success_rate",)
+
+
+def test_the_hours_curves_are_drawn_from_the_recorded_runs(monkeypatch):
+    monkeypatch.setattr("sys.argv", ["craftax_curves.py", "pictures"])
+    craftax_curves.main()
+    assert {path.name for path in Path("pictures").iterdir()} == {"craftax-hour.png", "craftax-hour-time.png"}

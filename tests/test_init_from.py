@@ -72,3 +72,14 @@ def test_a_flag_that_changes_what_the_weights_mean_is_refused_by_name(script):
             train(script, "next", f"--init-from first {ours} {FROZEN}")
         shutil.rmtree("first")
     assert not Path("next").exists()
+
+
+def test_a_flag_that_an_earlier_run_lacks_had_its_default_there(impala):
+    args, env = tiny(impala, "--env-id Pendulum-v1")
+    policy = impala.build(args, env)[0].eval_shape(jax.random.key(0)).policy
+    earlier = {name: x for name, x in asdict(args).items() if name != "squash"}
+    Path("earlier").mkdir()
+    impala.write_file(Path("earlier/config.json"), json.dumps({"args": earlier}).encode())
+    impala.write_arrays(Path("earlier/policies/latest.npz"), jax.tree.map(lambda x: np.zeros(x.shape), policy))
+    with pytest.raises(impala.UsageError, match=r"trained with --squash True \(not False\)"):
+        train(impala, "next", "--env-id Pendulum-v1 --init-from earlier --no-squash")

@@ -30,10 +30,10 @@ def flags_that_differ(script: Any, args: Any, path: Path) -> dict[str, Any]:
     if path.parent.name != "policies" or not config.exists():
         return {}
     with script.blaming(f"{config} is damaged"):
-        theirs = json.loads(config.read_bytes())["args"]
+        theirs = asdict(script.Args()) | json.loads(config.read_bytes())["args"]  # an earlier run lacks later flags
     theirs = {name: tuple(x) if isinstance(x, list) else x for name, x in theirs.items()}
     fixed = {name: x for name, x in asdict(args).items() if not script.MAY_CHANGE.fullmatch(name)}
-    return {name: theirs[name] for name, x in fixed.items() if theirs.get(name, x) != x}
+    return {name: theirs[name] for name, x in fixed.items() if theirs[name] != x}
 
 
 def first_policy(script: Any, args: Any, env: Any) -> Any:

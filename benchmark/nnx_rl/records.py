@@ -38,7 +38,7 @@ command, versions and a small curve. `python benchmark/reproduce.py --tables` ma
 | CleanRL | The result tables in CleanRL's documentation |
 | Playground | Reported for brax's PPO on MuJoCo Playground's tasks, on a GPU: 50M steps, and 202M for the G1 |
 | DiscoGen | The baselines of AlexGoldie/discogen at commit d6e69b7: a tuned PPO after 50M steps |
-| EvoJAX | OpenES in the benchmarks of google/evojax, after 1,200 generations. Its ant is brax's old one, which is another task |
+| EvoJAX | OpenES in google/evojax's benchmarks, after 1,200 generations. Its ant is brax's old one, another task |
 | Reytuag | The runs of Reytuag/transformerXL_PPO_JAX |
 | Craftax paper | [Matthews et al. 2024](https://arxiv.org/abs/2402.16801), as a return out of 226 |
 """

@@ -53,9 +53,10 @@ SMALL_BOARD = "--env-kwargs num_rows 6 num_cols 6"
 GYMNAX = {"Breakout": 28, "Asterix": 15, "Freeway": 58, "SpaceInvaders": 131}  # PPO's scores in gymnax's README
 MINATAR = {"Breakout": 28, "Asterix": 30, "Freeway": 59, "SpaceInvaders": 175}  # Breakout's seeds span 21 to 86
 BRAX = {"ant": 5000, "halfcheetah": 4200, "hopper": 1400, "humanoid": 7500}
-TUNED_PPO = {"ant": 7091, "halfcheetah": 5049, "hopper": 2504, "humanoid": 6309}  # greedy, the best of ten rates
+BRAX_IMPALA = {"ant": 5000, "halfcheetah": 4500, "hopper": 1500, "humanoid": 7400}
+TUNED_PPO = {"ant": 7091, "halfcheetah": 5049, "hopper": 2504, "humanoid": 6309}
 SMALL_ES = "--network mlp --hidden-size 32 --pop-size 256 --eval-size 8 --weight-decay 0.3 --total-generations 400"
-WALKING = {"lstm": 3000, "gru": 3000, "snn": 2000}
+WALKING = {"lstm": 5000, "gru": 4500, "snn": 3900}
 EVOJAX = "6726 (EvoJAX)"
 NO_VELOCITIES = "--env-kwargs velocities False --recipe cpu --total-generations 600 --ramp-generations 600"
 BLIND_POLE = "--env-kwargs velocities False --recipe cpu --total-generations 300 --ramp-generations 300"
@@ -133,8 +134,10 @@ SUITES = {
         Task(ES, "brax/ant", SMALL_ES, at_least=2300, metric=CENTRE),
     ],
     "brax-impala": [
-        Task(IMPALA, f"brax/{name}", "", None, published=f"{score} (PPO, DiscoGen)", metric=EVALUATED, first_seed=2)
-        for name, score in TUNED_PPO.items()
+        Task(
+            IMPALA, f"brax/{name}", "", mark, published=f"{TUNED_PPO[name]} (DiscoGen)", metric=EVALUATED, first_seed=2
+        )
+        for name, mark in BRAX_IMPALA.items()
     ],
     "ssl": [
         *(Task(PPO, f"ssl/{name}", at_least=mark, metric=SUCCESS) for name, mark in SSL.items()),
@@ -183,10 +186,10 @@ SUITES = {
             for name, mark in WALKING.items()
         ),
         Task(ES, "brax/humanoid", "--recipe cpu --network snn", metric=EVALUATED),
-        Task(ES, "brax/ant", f"{NO_VELOCITIES} --network lstm", metric=EVALUATED),
+        Task(ES, "brax/ant", f"{NO_VELOCITIES} --network lstm", at_least=3000, metric=EVALUATED),
         Task(ES, "brax/ant", f"{NO_VELOCITIES} --network mlp", metric=EVALUATED),
-        Task(ES, "brax/inverted_pendulum", f"{BLIND_POLE} --network lstm", metric=EVALUATED),
-        Task(ES, "brax/inverted_pendulum", f"{BLIND_POLE} --network mlp", metric=EVALUATED),
+        Task(ES, "brax/inverted_pendulum", f"{BLIND_POLE} --network lstm", at_least=980, metric=EVALUATED),
+        Task(ES, "brax/inverted_pendulum", f"{BLIND_POLE} --network mlp", at_most=600, metric=EVALUATED),
     ],
     "brax-es": [Task(ES, "brax/humanoid", metric=CENTRE)],
     "craftax-1m": [
