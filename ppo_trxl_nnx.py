@@ -521,7 +521,7 @@ class Agent(nnx.Module):
         seen = parts_of(args, env, "policy_obs_key")
         features = Tiles(args, env, seen, rngs) if args.tile_dim else Features(args, seen, rngs)
         linear = nnx.Linear(features.size, args.trxl_dim, dtype=compute_dtype(args), rngs=rngs)
-        self.encoder: Any = nnx.Sequential(features, linear, jnp.float32)
+        self.encoder = nnx.Sequential(features, linear, jnp.float32)
         self.memory = Memory(args, rngs)
         self.unseen = Features(args, [x for x in parts_of(args, env, "value_obs_key") if x not in seen], rngs)
         critic_inputs = args.trxl_dim + self.unseen.size
@@ -830,7 +830,7 @@ def update(args: Args, env: Env, state: TrainState) -> tuple[TrainState, Metrics
     envs, steps, next_value, records, metrics = rollout(args, env, state, act_key)
 
     if args.novelty_coef is not None:  # it falls to 0 on the entropy weight's schedule
-        bonus = state.policy.agent.encoder.layers[0].novelty(steps.timestep.obs)
+        bonus = state.policy.agent.encoder.layers[0].novelty(steps.timestep.obs)  # type: ignore[attr-defined]
         steps = steps._replace(reward=steps.reward + anneal(args, "ent", args.novelty_coef, 0, state.updates) * bonus)
     return_stats = state.return_stats
     discounted_return = state.actors.discounted_return

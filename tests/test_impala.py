@@ -86,7 +86,7 @@ def policy_gradient(impala, flags, ratio, reward):
     [(1.1, 1, -1.1 * 1.1, True), (2, 1, -2 * 1.2, False), (2, -1, 2 * 2, True), (0.5, -1, 0.5 * 0.8, False)],
 )
 def test_a_clipped_ratio_stops_a_move_only_in_the_direction_that_it_has_gone(impala, ratio, reward, loss, learns):
-    gradient, measured = policy_gradient(impala, "--clip-coef 0.2", ratio, jnp.full((8, 8), float(reward)))
+    gradient, measured = policy_gradient(impala, "--actor-lag 0 --clip-coef 0.2", ratio, jnp.full((8, 8), 1.0 * reward))
     assert measured == pytest.approx(loss, rel=1e-4) and gradient.any() == learns
 
 
