@@ -116,8 +116,8 @@ def test_a_nan_member_is_counted_and_harms_nothing(es):
 def test_a_pair_shares_its_start_and_each_generation_has_new_ones(es, monkeypatch):
     starts, run_episodes = [], es.run_episodes
 
-    def spy(*inputs):
-        members = run_episodes(*inputs)
+    def spy(*inputs, **options):
+        members = run_episodes(*inputs, **options)
         jax.debug.callback(lambda labels: starts.append(np.array(labels)), members.envs.state.label)
         return members
 
