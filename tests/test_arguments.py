@@ -194,6 +194,7 @@ def test_every_hyperparameter_changes_the_initial_state_or_the_update(script):
     assert unchanged == traced(base, env)
     settings = {"init_std": "", "value_obs_key": "--env-id toy_envs:mixed --policy-obs-key image"}  # that a flag needs
     settings |= dict.fromkeys(["main_terms", "curriculum_steps"], CURRICULUM)
+    settings["squash"] = "--env-id Pendulum-v1"
     transformer = kind(script) != "trxl" or hasattr(script.Memory(base, script.nnx.Rngs(0)), "layers")
     for name, annotation in typing.get_type_hints(script.Args).items():
         bookkeeping = script.MAY_CHANGE.fullmatch(name) and name != "compute_dtype"
