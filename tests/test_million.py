@@ -1,5 +1,6 @@
 """The ingredients of --recipe million and --recipe hour."""
 
+from dataclasses import replace
 from functools import partial
 
 import jax
@@ -119,3 +120,13 @@ def test_the_tile_underfoot_is_the_maps_centre_and_no_other(trxl):
     tiles = trxl.Tiles(args, env, list(env.parts.values()), nnx.Rngs(0))
     summaries = tiles(jnp.eye(env.obs_size)[:70])[:, -args.trxl_dim :]  # with one cell of the map set
     assert np.flatnonzero(abs(summaries - summaries[0]).max(1)).tolist() == [34, 35]
+
+
+def test_the_bonus_joins_the_rewards_and_not_the_reported_return(trxl, monkeypatch):
+    monkeypatch.setattr(trxl.Tiles, "novelty", lambda self, obs: jnp.ones(obs.shape[:2]))
+    args, env = tiny(trxl, f"{VIEW} --novelty-coef 0 --gamma 0 --no-norm-reward")
+    state = initial_state(trxl, args, env)
+    update = jax.jit(lambda weight: trxl.update(replace(args, novelty_coef=weight), env, state)[1])
+    without, with_bonus = update(0.0), update(3.0)
+    assert with_bonus["charts/advantage_mean"] - without["charts/advantage_mean"] == pytest.approx(3, abs=1e-4)
+    assert_allclose(with_bonus["charts/episodic_return"], without["charts/episodic_return"])
