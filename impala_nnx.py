@@ -202,13 +202,9 @@ SMALL_CNN = [(16, 3, 1)]
 
 def convolve(images: Array, kernel: Array, strides: tuple[int, int], padding: Any, **options: Any) -> Array:
     """On a CPU, as a matrix product: there the gradient of XLA's convolution is ten times slower inside a `scan`."""
-
-    def product() -> Array:
-        windows = np.lib.stride_tricks.sliding_window_view
-        rows = windows(np.arange(images.shape[1]), kernel.shape[0])[:: strides[0]]
-        columns = windows(np.arange(images.shape[2]), kernel.shape[1])[:: strides[1]]
-        return jnp.tensordot(images[:, rows[:, None, :, None], columns[:, None]], kernel, axes=3)
-
+    rows = np.arange(0, images.shape[1] - kernel.shape[0] + 1, strides[0])[:, None] + np.arange(kernel.shape[0])
+    columns = np.arange(0, images.shape[2] - kernel.shape[1] + 1, strides[1])[:, None] + np.arange(kernel.shape[1])
+    product = lambda: jnp.tensordot(images[:, rows[:, None, :, None], columns[:, None]], kernel, axes=3)
     native = partial(jax.lax.conv_general_dilated, images, kernel, strides, padding, **options)
     return jax.lax.platform_dependent(cpu=product if padding == "VALID" else native, default=native)
 
