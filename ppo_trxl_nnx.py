@@ -93,6 +93,7 @@ class Args:
     num_envs: Size = 16  # parallel environments, over all devices
     num_steps: Size = 128  # steps per environment in a rollout
     gamma: Fraction = 0.99  # discount
+    long_gamma: Fraction | None = None  # a second discount, with a value of its own; the advantages are averaged
     gae_lambda: Fraction = 0.95  # GAE's trace decay
     bootstrap_timeouts: bool = True  # at a time limit, bootstrap from the final observation
     norm_obs: bool = False  # normalise observations by running statistics
@@ -202,8 +203,9 @@ RECIPES = {
         --trxl-dim 128 --trxl-num-layers 1 --trxl-num-heads 4 --trxl-memory-length 4 --trxl-grad-window 32
         --no-trxl-gating --tile-dim 16 --tile-radius 3 --fourier-features 4 --egocentric --mirror""",
 }
-RECIPES["hour"] = f"""{RECIPES["million"]} --total-timesteps 3e7 --num-envs 128 --num-minibatches 8 --update-epochs 2
-    --gamma 0.96 --learning-rate 1e-3 --final-ent-coef 1e-3 --ent-anneal-power 6 --tile-radius 4 --novelty-coef 2e-3"""
+RECIPES["hour"] = f"""{RECIPES["million"]} --total-timesteps 6e7 --num-envs 128 --update-epochs 1 --no-mirror
+    --gamma 0.95 --long-gamma 0.997 --gae-lambda 0.7 --learning-rate 1.5e-3 --final-ent-coef 3e-4 --ent-anneal-power 6
+    --tile-radius 4 --novelty-coef 2e-3"""
 NEEDS = {"tile_radius": "tile_dim", "fourier_features": "tile_dim", "novelty_coef": "tile_dim"}
 NEEDS |= {"egocentric": "tile_radius", "mirror": "egocentric"}
 
@@ -501,10 +503,9 @@ class Tiles(nnx.Module):
 def turn_moves(outputs: Array, facing: Array, mirrored: Array | bool) -> Array:
     """Logits whose moves are those of the turned view -> logits whose moves are the environment's."""
     seen_as = np.eye(4, dtype="float32")[[[2, 3, 1, 0], [3, 2, 0, 1], [0, 1, 2, 3], [1, 0, 3, 2]]]  # [facing, move]
-    before, moves, after = jnp.split(outputs, [1, 5], axis=-1)
-    moves = jnp.where(mirrored, moves[..., np.array([1, 0, 2, 3])], moves)
+    moves = jnp.where(mirrored, outputs[..., np.array([2, 1, 3, 4])], outputs[..., 1:5])
     moves = (facing[..., :, None, None] * seen_as * moves[..., None, None, :]).sum((-3, -1))
-    return jnp.concatenate([before, moves, after], axis=-1)
+    return jnp.concatenate([outputs[..., :1], moves, outputs[..., 5:]], axis=-1)
 
 
 # ---- Agent ----
@@ -522,7 +523,8 @@ class Agent(nnx.Module):
         self.unseen = Features(args, [x for x in parts_of(args, env, "value_obs_key") if x not in seen], rngs)
         critic_inputs = args.trxl_dim + self.unseen.size
         self.actor = mlp(args, [args.trxl_dim, args.hidden_size, args.hidden_size, env.num_outputs], 0.01, rngs)
-        self.critic = mlp(args, [critic_inputs, args.hidden_size, args.hidden_size, 1], 1.0, rngs)
+        discounts = 1 if args.long_gamma is None else 2
+        self.critic = mlp(args, [critic_inputs, args.hidden_size, args.hidden_size, discounts], 1.0, rngs)
         if args.head_norm:
             self.actor = nnx.Sequential(nnx.LayerNorm(args.trxl_dim, rngs=rngs), self.actor)
             self.critic = nnx.Sequential(nnx.LayerNorm(critic_inputs, rngs=rngs), self.critic)
@@ -554,7 +556,8 @@ class Agent(nnx.Module):
         return distrax.Independent(distrax.Normal(outputs, jnp.exp(self.log_std[...])), 1)
 
     def value(self, hidden: Array, obs: Array) -> Array:
-        return self.critic(jnp.concatenate([hidden, self.unseen(obs)], -1) if self.unseen.parts else hidden)[..., 0]
+        values = self.critic(jnp.concatenate([hidden, self.unseen(obs)], -1) if self.unseen.parts else hidden)
+        return values[..., 0] if values.shape[-1] == 1 else values  # with --long-gamma, one for each discount
 
 
 class Decision(NamedTuple):
@@ -648,6 +651,7 @@ def ppo_loss(agent: Agent, args: Args, state: TrainState, batch: Batch, mirrored
         value_error = jnp.maximum(value_error, (clipped_value - target) ** 2)
     value_loss = 0.5 * value_error.mean()
 
+    advantage = advantage if args.long_gamma is None else advantage.mean(-1)
     if args.norm_adv:
         mean, variance = moments(advantage)
         advantage = (advantage - mean) / (jnp.sqrt(variance) + 1e-8)
@@ -775,7 +779,7 @@ def rollout(args: Args, env: Env, state: TrainState, key: Array) -> Rollout:
     envs, metrics = end_rollout(env, envs)
 
     later_value = jnp.concatenate([steps.value[1:], value_of(cache, envs.timestep)[None]])
-    next_value = jnp.where(steps.done, final_value, later_value)
+    next_value = jnp.where(steps.done.T, final_value.T, later_value.T).T  # values may have a third axis
     records = jax.tree.map(lambda old, new: jnp.hstack([old, new.swapaxes(0, 1)]), state.actors.past, records)
     return Rollout(envs, steps, next_value, records, metrics)
 
@@ -828,13 +832,13 @@ def update(args: Args, env: Env, state: TrainState) -> tuple[TrainState, Metrics
     if args.novelty_coef is not None:  # it falls to 0 on the entropy weight's schedule
         bonus = state.policy.agent.encoder.layers[0].novelty(steps.timestep.obs)  # type: ignore[attr-defined]
         steps = steps._replace(reward=steps.reward + anneal(args, "ent", args.novelty_coef, 0, state.updates) * bonus)
-    return_stats = state.return_stats
-    discounted_return = state.actors.discounted_return
+    discounted_return, returns = running_returns(state.actors.discounted_return, steps.reward, steps.done, args.gamma)
+    return_stats = state.return_stats.update(returns)
     if args.norm_reward:
-        discounted_return, returns = running_returns(discounted_return, steps.reward, steps.done, args.gamma)
-        return_stats = return_stats.update(returns)
         steps = steps._replace(reward=steps.reward / jnp.sqrt(return_stats.variance + 1e-8))
-    advantage = gae(steps.reward, steps.value, next_value, steps.terminated, steps.done, args.gamma, args.gae_lambda)
+    gamma: Any = args.gamma if args.long_gamma is None else jnp.array([args.gamma, args.long_gamma])
+    estimate = gae if args.long_gamma is None else jax.vmap(gae, (None, 2, 2, None, None, 0, None), out_axes=2)
+    advantage = estimate(steps.reward, steps.value, next_value, steps.terminated, steps.done, gamma, args.gae_lambda)
     learner, losses = learn(args, state, Batch(steps, advantage, records), learn_key)
 
     # The statistics move only now, so acting and learning saw the same inputs.
