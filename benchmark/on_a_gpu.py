@@ -35,6 +35,7 @@ CANDIDATES = {
     "muon": "--optimizer muon --learning-rate 4e-4",
     "norm": "--head-norm",
     "clip": "--clip-coef-up 1",
+    "discounts": "--gamma 0.95 --long-gamma 0.997 --no-clip-vloss",
     "tiles": "--tile-dim 16 --fourier-features 4",
     "view": "--tile-dim 16 --fourier-features 4 --tile-radius 4 --egocentric --mirror",
 }

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import rlax
 from flax import nnx
 from helpers import initial_state, jitter, rows, tiny, train
 from nnx_rl.commands import export
@@ -130,3 +131,44 @@ def test_the_bonus_joins_the_rewards_and_not_the_reported_return(trxl, monkeypat
     without, with_bonus = update(0.0), update(3.0)
     assert with_bonus["charts/advantage_mean"] - without["charts/advantage_mean"] == pytest.approx(3, abs=1e-4)
     assert_allclose(with_bonus["charts/episodic_return"], without["charts/episodic_return"])
+
+
+def test_each_discount_has_its_own_value_and_trace(trxl, monkeypatch):
+    args, env = tiny(trxl, "--env-id toy_envs:clock --gamma 0.5 --long-gamma 0.9 --gae-lambda 0.8 --no-bootstrap-timeouts")
+    state = initial_state(trxl, args, env)
+    learn = trxl.learn
+
+    def tell_the_batch(args, state, batch, key):
+        learner, metrics = learn(args, state, batch, key)
+        return learner, metrics | {"batch": batch}
+
+    monkeypatch.setattr(trxl, "learn", tell_the_batch)
+    steps, advantage, _ = jax.jit(partial(trxl.update, args, env))(state)[1]["batch"]
+    assert advantage.shape == (8, 8, 2) and steps.done[4].all()
+    for i, gamma in enumerate([0.5, 0.9]):  # over the first episode of the first environment
+        values = jnp.append(steps.value[:5, 0, i], 0)
+        expected = rlax.truncated_generalized_advantage_estimation(steps.reward[:5, 0], jnp.full(5, gamma), 0.8, values)
+        assert_allclose(advantage[:5, 0, i], expected, atol=1e-5)
+
+
+def test_the_policy_follows_the_mean_of_two_advantages_and_the_critic_each(trxl):
+    args, env = tiny(trxl, "--env-id toy_envs:clock --long-gamma 0.999 --no-norm-adv")
+    state = initial_state(trxl, args, env)
+    _, steps, _, records, _ = jax.jit(partial(trxl.rollout, args, env))(state, KEY)
+    uniform = jax.tree.map(jnp.zeros_like, state.policy.agent)  # two equal logits, and values of 0
+    advantage = jnp.tile(jnp.array([1.0, -4.0]), (8, 8, 1))
+    steps = steps._replace(log_prob=jnp.full((8, 8), np.log(0.5)), value=jnp.zeros((8, 8, 2)))
+    batch = trxl.minibatch(args, trxl.Batch(steps, advantage, records), jnp.arange(8))
+    _, metrics = trxl.ppo_loss(uniform, args, state, batch)
+    assert metrics["losses/policy_loss"] == pytest.approx(1.5)
+    assert metrics["losses/value_loss"] == pytest.approx(0.5 * (1 + 16) / 2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("long_gamma", "expected"), [(0, 1), (0.99, 4)])
+def test_a_long_discount_waits_for_what_the_short_one_cannot_see(trxl, long_gamma, expected):
+    flags = f"--env-id toy_envs:patience --gamma 0 --long-gamma {long_gamma} --learning-rate 1e-2 --ent-coef 0"
+    train(trxl, "run", f"{flags} --stop-after-updates 30", updates=60)
+    train(trxl, "run", flags, updates=60)
+    assert rows("run")[-1]["charts/episodic_return"] == pytest.approx(expected, abs=0.2)
+    export.main(["run"])

@@ -252,6 +252,18 @@ def cue():
     return env, Params(die_at=1)
 
 
+def patience():
+    """Two steps. The first action takes 1 at once, or leaves it and is paid 4 a step later."""
+
+    def step_env(self, key, state, action, params):
+        first = state.time == 0
+        reward = jnp.where(first, 1.0 - action, 4 * state.label)
+        state = State(state.time + 1, jnp.float32(action))
+        return self.get_obs(state, params), state, reward, ~first, {}
+
+    return variant(step_env=step_env)()
+
+
 def garden():
     """One step on a map of 5 x 7 tiles. A fruit lies next to the agent, and the move towards it pays."""
 
