@@ -1,4 +1,4 @@
-"""What a Craftax policy dies of: the player's state before the last step of each of 256 episodes.
+"""What a Craftax policy dies of: the player's state before the last step of the first 250 of 256 episodes to end.
 
     python benchmark/craftax_deaths.py runs/hour
 
@@ -18,6 +18,7 @@ from nnx_rl.scripts import open_policy
 from nnx_rl.tables import markdown_table
 
 EPISODES = 256
+LEFT_OUT = 6  # the longest, as one survivor can keep all the rows busy for 100,000 steps
 DUSK = 0.5  # the light falls from 1 at noon to 0 at midnight
 
 
@@ -33,7 +34,7 @@ def plight(state: Any) -> dict[str, Array]:
 
 
 def play(env: Any, policy: Any, key: Array) -> dict[str, Array]:
-    """The last plight of each episode."""
+    """The share of the ended episodes that ended in each plight."""
 
     def step(carry: tuple) -> tuple:
         key, memory, envs, alive, last = carry
@@ -46,7 +47,8 @@ def play(env: Any, policy: Any, key: Array) -> dict[str, Array]:
     key, start_key, memory_key = jax.random.split(key, 3)
     envs = jax.vmap(env.start)(jax.random.split(start_key, EPISODES))
     start = key, policy.begin(EPISODES, memory_key), envs, jnp.ones(EPISODES, bool), plight(envs.state)
-    return jax.lax.while_loop(lambda carry: carry[3].any(), step, start)[4]
+    *_, alive, last = jax.lax.while_loop(lambda carry: carry[3].sum() > LEFT_OUT, step, start)
+    return {name: x.mean(where=~alive) for name, x in last.items()}
 
 
 def main() -> None:
@@ -56,8 +58,8 @@ def main() -> None:
     if env.id != "Craftax-Symbolic-v1":
         raise ValueError(f"the run is of {env.id}, and this tool reads Craftax-Symbolic-v1")
     env = fused_step.accelerate(env, "auto", EPISODES, print)
-    last = jax.jit(partial(play, env))(policy, jax.random.key(0))
-    print(markdown_table(["At the end", "Episodes"], [[name, f"{x.mean():.0%}"] for name, x in last.items()]))
+    shares = jax.jit(partial(play, env))(policy, jax.random.key(0))
+    print(markdown_table(["At the end", "Episodes"], [[name, f"{x:.0%}"] for name, x in shares.items()]))
 
 
 if __name__ == "__main__":

@@ -134,7 +134,8 @@ def test_the_bonus_joins_the_rewards_and_not_the_reported_return(trxl, monkeypat
 
 
 def test_each_discount_has_its_own_value_and_trace(trxl, monkeypatch):
-    args, env = tiny(trxl, "--env-id toy_envs:clock --gamma 0.5 --long-gamma 0.9 --gae-lambda 0.8 --no-bootstrap-timeouts")
+    rates = "--gamma 0.5 --long-gamma 0.9 --gae-lambda 0.8"
+    args, env = tiny(trxl, f"--env-id toy_envs:clock {rates} --no-bootstrap-timeouts")
     state = initial_state(trxl, args, env)
     learn = trxl.learn
 

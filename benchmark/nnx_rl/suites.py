@@ -67,6 +67,7 @@ DEEP = "--env-kwargs size 20 --total-timesteps 1e6"
 MILLION = "--recipe million"
 HOUR = "--recipe hour --eval-episodes 1024"
 BILLION_PPO = "26.9 (PPO at 1B, without the symmetry)"
+BILLION_TRXL = "41.5 (Reytuag at 1B, without the symmetry)"
 PAPERS_PPO = "--total-timesteps 1e6 --num-envs 256 --num-steps 16 --learning-rate 3e-4"  # for Craftax-1M
 REMOVALS = [  # of one ingredient of that recipe, with whatever depends on it
     "--no-mirror",
@@ -193,13 +194,14 @@ SUITES = {
     ],
     "brax-es": [Task(ES, "brax/humanoid", metric=CENTRE)],
     "craftax-1m": [
-        Task(TRXL, "craftax", MILLION, at_least=15.2, first_seed=6),
+        Task(TRXL, "craftax", MILLION, at_least=15.4, first_seed=6),
         Task(PPO, "craftax", PAPERS_PPO, at_least=4.5, at_most=5.5, published="5.0 (Craftax paper)"),
     ],
     "craftax-1m-ablations": [Task(TRXL, "craftax", f"{MILLION} {flags}", first_seed=102) for flags in REMOVALS],
     "craftax-hour": [
-        Task(TRXL, "craftax", HOUR, 24, published=BILLION_PPO, metric=EVALUATED, first_seed=3),
-        Task(TRXL, "craftax", f"{HOUR} --total-timesteps 3e8", published=BILLION_PPO, metric=EVALUATED, first_seed=3),
+        Task(TRXL, "craftax", HOUR, 31, published=BILLION_PPO, metric=EVALUATED, first_seed=6),
+        Task(TRXL, "craftax", f"{HOUR} --no-egocentric", published=BILLION_PPO, metric=EVALUATED, first_seed=6),
+        Task(TRXL, "craftax", f"{HOUR} --total-timesteps 4e8", published=BILLION_TRXL, metric=EVALUATED, first_seed=6),
     ],
     "craftax-classic-1m": [Task(TRXL, "craftax-classic", MILLION, at_least=10.5)],
     "craftax-100m": [Task(TRXL, "craftax", "--stop-after-updates 763", at_least=16.4, published="17.6 (Reytuag)")],
