@@ -651,7 +651,7 @@ def ppo_loss(agent: Agent, args: Args, state: TrainState, batch: Batch, mirrored
         value_error = jnp.maximum(value_error, (clipped_value - target) ** 2)
     value_loss = 0.5 * value_error.mean()
 
-    advantage = advantage if args.long_gamma is None else advantage.mean(-1)
+    advantage = advantage if args.long_gamma is None else advantage.mean(-1)  # over the two discounts
     if args.norm_adv:
         mean, variance = moments(advantage)
         advantage = (advantage - mean) / (jnp.sqrt(variance) + 1e-8)
@@ -779,7 +779,7 @@ def rollout(args: Args, env: Env, state: TrainState, key: Array) -> Rollout:
     envs, metrics = end_rollout(env, envs)
 
     later_value = jnp.concatenate([steps.value[1:], value_of(cache, envs.timestep)[None]])
-    next_value = jnp.where(steps.done.T, final_value.T, later_value.T).T  # values may have a third axis
+    next_value = jnp.where(steps.done.T, final_value.T, later_value.T).T  # transposed, as values may be [T, B, 2]
     records = jax.tree.map(lambda old, new: jnp.hstack([old, new.swapaxes(0, 1)]), state.actors.past, records)
     return Rollout(envs, steps, next_value, records, metrics)
 
@@ -837,7 +837,7 @@ def update(args: Args, env: Env, state: TrainState) -> tuple[TrainState, Metrics
     if args.norm_reward:
         steps = steps._replace(reward=steps.reward / jnp.sqrt(return_stats.variance + 1e-8))
     gamma: Any = args.gamma if args.long_gamma is None else jnp.array([args.gamma, args.long_gamma])
-    estimate = gae if args.long_gamma is None else jax.vmap(gae, (None, 2, 2, None, None, 0, None), out_axes=2)
+    estimate = gae if args.long_gamma is None else jax.vmap(gae, in_axes=(None, 2, 2, None, None, 0, None), out_axes=2)
     advantage = estimate(steps.reward, steps.value, next_value, steps.terminated, steps.done, gamma, args.gae_lambda)
     learner, losses = learn(args, state, Batch(steps, advantage, records), learn_key)
 
